@@ -1,0 +1,1 @@
+"""Tools that measure what a faster or smaller setting costs."""

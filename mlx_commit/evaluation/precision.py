@@ -1,0 +1,156 @@
+"""Share a memory budget among a model's tensors."""
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from .checkpoint import FLOAT_DTYPES, TensorHeader, refuse_quantized
+from .importance import TensorImportance
+from .quantization import BIT_WIDTHS, GROUP_SIZE, quantization_options
+from .sizes import format_size
+from .tensor_names import is_router, module_key
+
+PLAN_VERSION = 1
+# A tensor whose score is higher by 0.2 is kept one step of precision ahead.
+_STEPS_PER_SCORE = 5.0
+_STEPS = (*BIT_WIDTHS, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class PrecisionPlan:
+    """The bits of each module's weight, or None to leave it as stored.
+
+    A plan is a `quant_predicate` for `mlx_lm.convert`. `nbytes` is the size of all the
+    model's tensors once it is applied.
+    """
+
+    bits: Mapping[str, int | None]
+    nbytes: int
+
+    def __call__(self, path: str, module: Any) -> bool | dict[str, Any]:
+        if not hasattr(module, "to_quantized"):
+            return False
+        # Passing over a module that the plan does not know would break the budget unseen.
+        if module_key(path) not in self.bits:
+            raise ValueError(
+                f"The plan has no entry for {path}. It was made for another model, "
+                "or this model's tensors are renamed on loading."
+            )
+        bits = self.bits[module_key(path)]
+        return bits is not None and quantization_options(bits)
+
+    def bits_of(self, tensor: TensorHeader) -> int | None:
+        return self.bits.get(module_key(tensor.name))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": PLAN_VERSION, "nbytes": self.nbytes, "bits": dict(self.bits)}
+
+    def save(self, path: str | Path) -> None:
+        Path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        try:
+            fields = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+            _check_plan(fields)
+        except ValueError as error:
+            raise ValueError(f"{path} is not a precision plan: {error}") from None
+        return cls(fields["bits"], fields["nbytes"])
+
+
+def plan_precision(ranking: Sequence[TensorImportance], budget: int) -> PrecisionPlan:
+    """The plan for `budget` bytes, in which no weight has fewer bits than a less important one."""
+    headers = [entry.tensor for entry in ranking]
+    spare = budget - _smallest_plan(headers, budget).nbytes
+    # The experts of a layer are loaded into one module, so they move together.
+    modules: dict[str, list[TensorImportance]] = {}
+    for entry in ranking:
+        if _is_quantizable(entry.tensor):
+            modules.setdefault(module_key(entry.tensor.name), []).append(entry)
+    scores = {key: statistics.mean(e.score for e in entries) for key, entries in modules.items()}
+    upgrades = sorted(
+        ((key, step) for key in modules for step in range(1, len(_STEPS))),
+        key=lambda upgrade: upgrade[1] - _STEPS_PER_SCORE * scores[upgrade[0]],
+    )
+
+    steps = dict.fromkeys(modules, 0)
+    refused_score = [-1.0] * len(_STEPS)  # By step: the best score that could not afford it.
+    for key, step in upgrades:
+        if steps[key] != step - 1 or scores[key] < max(refused_score[: step + 1]):
+            continue
+        cost = sum(
+            stored_bytes(e.tensor, _STEPS[step]) - stored_bytes(e.tensor, _STEPS[step - 1])
+            for e in modules[key]
+        )
+        if cost <= spare:
+            steps[key], spare = step, spare - cost
+        else:
+            refused_score[step] = scores[key]
+    return _make_plan(headers, {key: _STEPS[step] for key, step in steps.items()})
+
+
+def uniform_plan(headers: Sequence[TensorHeader], bits: int | None) -> PrecisionPlan:
+    """The plan that gives every weight the same bits."""
+    return _make_plan(headers, {module_key(h.name): bits for h in headers if _is_quantizable(h)})
+
+
+def widest_uniform_bits(headers: Sequence[TensorHeader], budget: int) -> int | None:
+    """The most bits that every weight can have within `budget`; None if the model fits as it is."""
+    _smallest_plan(headers, budget)
+    return next(bits for bits in _STEPS[::-1] if uniform_plan(headers, bits).nbytes <= budget)
+
+
+def stored_bytes(tensor: TensorHeader, bits: int | None) -> int:
+    """A tensor's bytes at `bits`, with a scale and a bias of its own dtype for each group."""
+    if bits is None:
+        return tensor.nbytes
+    return tensor.size * bits // 8 + 2 * tensor.nbytes // GROUP_SIZE
+
+
+def _is_quantizable(tensor: TensorHeader) -> bool:
+    # Other tensors of three or more axes are convolutions, which MLX does not quantise.
+    is_matrix = len(tensor.shape) == 2 or (len(tensor.shape) == 3 and "switch_mlp" in tensor.name)
+    return (
+        is_matrix
+        and tensor.name.endswith(".weight")
+        and tensor.dtype in FLOAT_DTYPES
+        and tensor.shape[-1] % GROUP_SIZE == 0
+        and not is_router(tensor.name)
+    )
+
+
+def _make_plan(headers: Sequence[TensorHeader], chosen: Mapping[str, int | None]) -> PrecisionPlan:
+    matrices = [h for h in headers if len(h.shape) > 1 and h.name.endswith(".weight")]
+    bits = {key: chosen.get(key) for key in sorted(module_key(h.name) for h in matrices)}
+    nbytes = sum(
+        stored_bytes(h, bits[module_key(h.name)] if _is_quantizable(h) else None) for h in headers
+    )
+    return PrecisionPlan(bits, nbytes)
+
+
+def _smallest_plan(headers: Sequence[TensorHeader], budget: int) -> PrecisionPlan:
+    refuse_quantized(headers, "plan precision")
+    plan = uniform_plan(headers, BIT_WIDTHS[0])
+    if plan.nbytes > budget:
+        raise ValueError(
+            f"A budget of {format_size(budget)} cannot be met: at {BIT_WIDTHS[0]} bits the model "
+            f"takes {plan.nbytes} bytes. Allow at least {format_size(plan.nbytes)}."
+        )
+    return plan
+
+
+def _check_plan(fields: Any) -> None:
+    if not isinstance(fields, dict):
+        raise ValueError("it must hold one JSON object.")
+    if (version := fields.get("version")) != PLAN_VERSION:
+        raise ValueError(f"its version is {version!r}, and this release reads {PLAN_VERSION}.")
+    if unknown := fields.keys() - {"version", "nbytes", "bits"}:
+        raise ValueError(f"unknown key {min(unknown)!r}.")
+    if type(fields.get("nbytes")) is not int or not isinstance(fields.get("bits"), dict):
+        raise ValueError("it needs an integer 'nbytes' and an object 'bits'.")
+    for key, bits in fields["bits"].items():
+        if bits is not None and (type(bits) is not int or bits not in BIT_WIDTHS):
+            raise ValueError(f"{key!r} has {bits!r} bits. Use one of {BIT_WIDTHS}, or null.")

@@ -1,0 +1,95 @@
+"""Quantise a loaded model's weights, and say what each one lost."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+
+from .tensor_names import is_router, kind_of
+
+GROUP_SIZE = 64
+BIT_WIDTHS = (2, 3, 4, 5, 6, 8)
+
+# As mlx-lm's `quant_predicate`: False, or the keywords of the module's `to_quantized`.
+QuantPredicate = Callable[[str, Any], bool | dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorError:
+    """What quantising cost one weight. The errors are over its finite values."""
+
+    name: str
+    bits: int
+    mean_error: float  # mean |restored - original|
+    relative_error: float  # mean_error / mean |original|
+    non_finite: int  # NaNs and infinities among the restored values
+
+
+def quantization_options(bits: int) -> dict[str, Any]:
+    if bits not in BIT_WIDTHS:
+        raise ValueError(f"Weights cannot have {bits} bits. Use one of {BIT_WIDTHS}.")
+    return {"group_size": GROUP_SIZE, "bits": bits, "mode": "affine"}
+
+
+def mlp_predicate(bits: int) -> QuantPredicate:
+    """Chooses the MLP weights alone."""
+    options = quantization_options(bits)
+
+    def predicate(path: str, module: Any) -> bool | dict[str, Any]:
+        name = f"{path}.weight"
+        return kind_of(name) == "mlp" and not is_router(name) and options
+
+    return predicate
+
+
+def quantize_weights(
+    model: nn.Module, predicate: QuantPredicate, stored_dtype: mx.Dtype
+) -> list[TensorError]:
+    """Quantise the chosen weights in place, as they would be from a checkpoint of `stored_dtype`.
+
+    MLX's quantised matmul is very slow on a CPU, so there each weight is replaced by its
+    dequantised values instead: the same model, with no memory saved.
+    """
+    errors, packed_modules = [], []
+    for path, module in sorted(model.named_modules(), key=lambda item: item[0]):
+        if not hasattr(module, "to_quantized") or module.weight.shape[-1] % GROUP_SIZE:
+            continue
+        options = predicate(path, module)
+        if not isinstance(options, dict):
+            continue
+        original = module.weight
+        module.weight = original.astype(stored_dtype)
+        packed = module.to_quantized(**options)
+        packed.set_dtype(original.dtype)
+        module.weight = mx.dequantize(packed.weight, packed.scales, packed.biases, **options)
+        errors.append(_tensor_error(f"{path}.weight", options["bits"], original, module.weight))
+        packed_modules.append((path, packed))
+    if not errors:
+        raise ValueError(
+            "No weight was chosen for quantising. A weight must be unquantised, "
+            f"with rows that are a multiple of {GROUP_SIZE} long."
+        )
+    if mx.default_device() != mx.cpu:
+        model.update_modules(tree_unflatten(packed_modules))
+    mx.eval(model.parameters())
+    return errors
+
+
+def _tensor_error(name: str, bits: int, original: mx.array, restored: mx.array) -> TensorError:
+    original, restored = original.astype(mx.float32), restored.astype(mx.float32)
+    finite = mx.isfinite(original) & mx.isfinite(restored)
+
+    def total(values: mx.array) -> float:
+        return float(mx.where(finite, mx.abs(values), 0).sum(axis=-1).sum())
+
+    error, magnitude, count = total(restored - original), total(original), int(finite.sum())
+    return TensorError(
+        name,
+        bits,
+        mean_error=error / max(count, 1),
+        relative_error=error / magnitude if magnitude else 0.0,
+        non_finite=original.size - count,
+    )

@@ -1,0 +1,55 @@
+"""What a tensor's name says about it."""
+
+import re
+from typing import Literal
+
+TensorKind = Literal["embedding", "head", "attention", "norm", "mlp", "other"]
+
+_LAYER = re.compile(r"(?P<stack>(?:.*?\.)??(?:layers?|blocks?|h))\.(?P<index>\d+)\.(?P<rest>.*)")
+_NORM = re.compile(r"norm|(^|[._])ln(\d|[._]|$)")
+_ATTENTION = re.compile(r"attn|attention")
+_MLP = re.compile(
+    r"mlp|ffn|feed_?forward|densereludense|moe|expert|intermediate|(^|\.)(fc\d|output\.dense)"
+)
+_EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.")
+_HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|proj_out|predictions|vocab_projector)\.")
+_BARE_HEAD = re.compile(r"(output|decoder)\.(weight|bias)")
+_WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
+_EXPERT = re.compile(r"experts\.\d+\.(\w+)$")
+_EXPERT_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+def layer_of(name: str) -> tuple[str, int] | None:
+    """The stack of layers that holds a tensor, such as `encoder.block`, and its index there."""
+    match = _LAYER.fullmatch(name)
+    return (match["stack"], int(match["index"])) if match else None
+
+
+def kind_of(name: str) -> TensorKind:
+    """The part of a transformer that a tensor belongs to."""
+    layer = _LAYER.fullmatch(name)
+    words = (layer["rest"] if layer else name).lower()
+    # Norms come first, as they are often named after the block that they feed.
+    if _NORM.search(words):
+        return "norm"
+    if not layer and (_HEAD.search(words) or _BARE_HEAD.fullmatch(words)):
+        return "head"
+    if not layer and _EMBEDDING.search(words):
+        return "embedding"
+    if _ATTENTION.search(words):
+        return "attention"
+    return "mlp" if _MLP.search(words) else "other"
+
+
+def is_router(name: str) -> bool:
+    """Whether a tensor picks experts. Some hosts hold it in a layer that cannot be quantised."""
+    return re.search(r"(\.gate|router.*)\.weight$", name) is not None
+
+
+def module_key(name: str) -> str:
+    """One name for a checkpoint's weight and for the module that mlx-lm loads it into.
+
+    Loading adds or drops outer prefixes, and stacks a layer's experts into one module.
+    """
+    path = _WRAPPERS.sub("", name.removesuffix(".weight"))
+    return _EXPERT.sub(lambda m: f"switch_mlp.{_EXPERT_PROJECTIONS.get(m[1], m[1])}", path)
