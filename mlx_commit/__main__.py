@@ -1,0 +1,3 @@
+from mlx_commit.cli.main import main
+
+raise SystemExit(main())

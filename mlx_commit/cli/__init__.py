@@ -1,0 +1,1 @@
+"""The `mlx-commit` command, one module per subcommand."""

@@ -1,0 +1,66 @@
+"""Fused commit kernels for parallel decoding on MLX."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from mlx_commit import cli
+from mlx_commit.cli.terminal import note
+
+_PROGRAM = "mlx-commit"
+_COMMANDS = ("fill", "generate", "transcribe", "eval", "importance", "tune", "doctor", "bench")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        note(f"{self.prog}: error: {message} (see `{self.prog} --help`)")
+        self.exit(2)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog=_PROGRAM, description=__doc__)
+    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {version(_PROGRAM)}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    present = {module.name for module in pkgutil.iter_modules(cli.__path__)}
+    for name in _COMMANDS:
+        if name not in present:
+            continue
+        module = importlib.import_module(f"mlx_commit.cli.{name}")
+        description = module.__doc__ or ""
+        command = commands.add_parser(
+            name, help=description.partition("\n")[0], description=description
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. What a user can fix is reported in one line."""
+    args = build_parser().parse_args(argv)
+    # The hosts' advice, such as that PyTorch is missing, does not apply to us.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        note(f"{_PROGRAM}: interrupted")
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except ImportError as error:
+        extra = "plot" if error.name == "matplotlib" else "models"
+        note(f'{_PROGRAM}: error: {error}; install the {extra} extra: pip install ".[{extra}]"')
+        return 1
+    except (ValueError, OSError) as error:
+        note(f"{_PROGRAM}: error: {error}")
+        return 1
+    return status

@@ -1,0 +1,131 @@
+"""What the loops hand back: a stream of steps that adds up to one result per row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from mlx_commit.decoding.protocols import TokenIds
+
+Reason = Literal["budget", "jump", "wait", "rule", "next", "draft"]
+StopReason = Literal["stop", "length", "loop"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one forward pass did for one row."""
+
+    row: int
+    number: int
+    """The pass, counted from 1."""
+    start: int
+    """How many tokens the row had committed before. The tuples below begin at that position."""
+    proposal: TokenIds
+    confidence: tuple[float, ...]
+    """Each proposed token's probability. A token that was fixed earlier keeps the one it had."""
+    entropy: tuple[float, ...]
+    accepted: tuple[int, ...]
+    """The offsets into `proposal` that this pass fixed. A rule may fix some past the prefix."""
+    length: int
+    """How many tokens of `proposal` were committed."""
+    reason: Reason
+    """`budget`, `jump` or `wait` from a policy, `rule` from an acceptance rule, `draft` when a
+    draft was checked, and `next` for the plain next token."""
+    stop_reason: StopReason | None
+    """Set on the row's last step: a stop id, the token limit, or the loop guard."""
+
+    @property
+    def token_ids(self) -> TokenIds:
+        """The tokens that this step committed."""
+        return self.proposal[: self.length]
+
+
+@dataclass
+class Result:
+    """One row's output so far."""
+
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The committed tokens, ending with the stop id if there was one."""
+        return [token for step in self.steps for token in step.token_ids]
+
+    @property
+    def confidence(self) -> list[float]:
+        """The probability of each committed token."""
+        return [value for step in self.steps for value in step.confidence[: step.length]]
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        return self.steps[-1].stop_reason if self.steps else None
+
+    @property
+    def forward_passes(self) -> int:
+        """The pass over the prompt counts as one with the first step's."""
+        return len(self.steps)
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return len(self.token_ids) / max(self.forward_passes, 1)
+
+    @property
+    def idle_passes(self) -> int:
+        """The passes that fixed no token."""
+        return sum(not step.accepted for step in self.steps)
+
+    @property
+    def jump_share(self) -> float:
+        """The share of forced jumps among the passes that were not idle."""
+        jumps = sum(step.reason == "jump" for step in self.steps)
+        return jumps / max(self.forward_passes - self.idle_passes, 1)
+
+
+class DecodeError(ValueError):
+    """A row cannot go on. `results` holds what every row had committed."""
+
+    def __init__(self, row: int, step: int, problem: str) -> None:
+        super().__init__(f"row {row}, step {step}: {problem}")
+        self.row = row
+        self.step = step
+        self.results: list[Result] = []
+
+
+class DecodeInterrupt(KeyboardInterrupt):
+    """Ctrl-C during a step. `results` holds what every row had committed."""
+
+    def __init__(self, results: list[Result]) -> None:
+        super().__init__()
+        self.results = results
+
+
+class Decoding:
+    """A decode that advances as it is iterated, and keeps every step that it has yielded."""
+
+    def __init__(self, steps: Iterator[Step], rows: int = 1) -> None:
+        self._steps = steps
+        self.results = [Result() for _ in range(rows)]
+
+    @property
+    def result(self) -> Result:
+        """The first row's result."""
+        return self.results[0]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        try:
+            step = next(self._steps)
+            self.results[step.row].steps.append(step)
+        except DecodeError as error:
+            error.results = self.results
+            raise
+        except KeyboardInterrupt as interrupt:
+            raise DecodeInterrupt(self.results) from interrupt
+        return step
+
+    def finish(self) -> Self:
+        """Run the remaining steps."""
+        for _ in self:
+            pass
+        return self

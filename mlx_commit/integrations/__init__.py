@@ -1,0 +1,1 @@
+"""Adapters for mlx-vlm, mlx-lm and mlx-audio."""

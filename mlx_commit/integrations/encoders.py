@@ -1,0 +1,81 @@
+"""mlx-vlm's text encoders with the masked-token heads that it leaves out."""
+
+import re
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_vlm.models.bert import bert
+from mlx_vlm.models.modernbert import modernbert
+from mlx_vlm.models.xlm_roberta import xlm_roberta
+
+_ENCODERS = {
+    "modernbert": modernbert,
+    "bert": bert,
+    "roberta": xlm_roberta,
+    "xlm-roberta": xlm_roberta,
+}
+# Checkpoint names, rewritten in order to those of `MaskedEncoder`.
+_RENAMES = {
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+    r"^(bert|roberta)\.": "model.",
+    r"^(cls\.predictions\.transform|lm_head)\.dense\.": "head.dense.",
+    r"^(cls\.predictions\.transform\.LayerNorm|lm_head\.layer_norm)\.": "head.norm.",
+    r"^(cls\.predictions|lm_head)\.(decoder\.)?": "decoder.",
+}
+_UNUSED = re.compile(r"pooler|seq_relationship|position_ids")
+
+
+class _BertHead(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        if config.hidden_act != "gelu":
+            raise ValueError(f"only the gelu activation is supported, not {config.hidden_act}")
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+        self.norm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+
+    def __call__(self, hidden: mx.array) -> mx.array:
+        return self.norm(nn.gelu(self.dense(hidden)))
+
+
+class MaskedEncoder(nn.Module):
+    """An encoder, its prediction head and the output projection, named as in ModernBERT."""
+
+    def __init__(self, config: dict[str, Any], weights: dict[str, mx.array]) -> None:
+        super().__init__()
+        family = encoder_family(config)
+        settings = family.ModelConfig.from_dict(config)
+        self.model = family.Model(settings)
+        is_modern = family is modernbert
+        self.head = (modernbert.ModernBertPredictionHead if is_modern else _BertHead)(settings)
+
+        weights = {_rename(key): value for key, value in weights.items() if not _UNUSED.search(key)}
+        table = "tok_embeddings" if is_modern else "word_embeddings"
+        embedding = f"model.embeddings.{table}.weight"
+        # The two are tied, and a checkpoint may hold either.
+        weights.setdefault("decoder.weight", weights.get(embedding))
+        weights.setdefault(embedding, weights["decoder.weight"])
+        self.decoder = nn.Linear(
+            settings.hidden_size, settings.vocab_size, bias="decoder.bias" in weights
+        )
+        self.load_weights(list(weights.items()))
+
+    def __call__(self, token_ids: mx.array, positions: mx.array) -> mx.array:
+        hidden = self.model(token_ids[None]).last_hidden_state[0]
+        return self.decoder(self.head(hidden[positions]))
+
+
+def encoder_family(config: dict[str, Any]) -> Any:
+    if config["model_type"] not in _ENCODERS:
+        raise ValueError(
+            f"masked models of type {config['model_type']} are not supported; "
+            f"use one of {', '.join(_ENCODERS)}"
+        )
+    return _ENCODERS[config["model_type"]]
+
+
+def _rename(key: str) -> str:
+    for pattern, replacement in _RENAMES.items():
+        key = re.sub(pattern, replacement, key)
+    return key

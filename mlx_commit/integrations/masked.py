@@ -1,0 +1,126 @@
+"""Masked language models: from a text with holes to tokens, and back."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from transformers import AutoTokenizer
+
+from mlx_commit.decoding import (
+    GREEDY,
+    Commit,
+    Decoding,
+    MaskedModel,
+    Sampling,
+    TokenIds,
+    decode_masks,
+)
+from mlx_commit.decoding.adapters import FILL_WIDTH
+from mlx_commit.integrations.encoders import MaskedEncoder, encoder_family
+from mlx_commit.integrations.hub import loading, model_folder, on_cpu, read_weights, require_kind
+from mlx_commit.integrations.text import TextModel, decode_text
+
+MASK = "[MASK]"
+
+
+@dataclass
+class MaskedLM(TextModel):
+    """A loaded masked model. In a text, `[MASK]` and the model's own mask token are holes."""
+
+    @property
+    def mask_id(self) -> int:
+        return int(self.tokenizer.mask_token_id)
+
+    @property
+    def context_length(self) -> int:
+        # RoBERTa's positions start after its padding id.
+        skipped = self.config["pad_token_id"] + 1 if "roberta" in self.config["model_type"] else 0
+        return int(self.config["max_position_embeddings"] - skipped)
+
+    @functools.cached_property
+    def special_ids(self) -> TokenIds:
+        """The ids that are never filled in: special tokens, and those that stand for no text."""
+        vocabulary = self.tokenizer.get_vocab()
+        words = {i for token, i in vocabulary.items() if not re.fullmatch(r"\[unused\d+\]", token)}
+        special = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return tuple(sorted(set(range(self.vocab_size)) - words | special))
+
+    def model(self) -> MaskedModel:
+        return lambda token_ids, positions: self.module(mx.array(token_ids), mx.array(positions))
+
+    def encode_holes(self, text: str) -> TokenIds:
+        """The tokens of a text that has at least one hole and fits the model."""
+        pieces = self._pieces(text)
+        if len(pieces) == 1:
+            raise ValueError(f"the text has no mask; write {MASK} for each token to fill")
+        token_ids = tuple(self.tokenizer.encode(self.tokenizer.mask_token.join(pieces)))
+        if token_ids.count(self.mask_id) != len(pieces) - 1:
+            raise ValueError("the tokenizer does not read each mask as one token")
+        if len(token_ids) > self.context_length:
+            raise ValueError(
+                f"the text has {len(token_ids)} tokens and the model's context holds "
+                f"{self.context_length}; shorten the text"
+            )
+        return token_ids
+
+    def fill(
+        self,
+        text: str,
+        *,
+        commit: Commit | None = None,
+        sampling: Sampling = GREEDY,
+        width: int = FILL_WIDTH,
+        model: MaskedModel | None = None,
+    ) -> Decoding:
+        """`decode_masks` on a text. `model` stands in for `self.model()`, to wrap or record it."""
+        suppress_ids = (*self.special_ids, *sampling.suppress_ids)
+        return decode_masks(
+            model or self.model(),
+            self.encode_holes(text),
+            self.mask_id,
+            commit=commit,
+            sampling=dataclasses.replace(sampling, suppress_ids=suppress_ids),
+            width=width,
+        )
+
+    def render(self, text: str, token_ids: Sequence[int]) -> str:
+        """`text` with its first holes replaced by `token_ids`, and the rest just as it was."""
+        filled, *pieces = self._pieces(text)
+        run: list[int] = []  # adjacent holes are decoded together: they may share a character
+        for hole, piece in enumerate(pieces):
+            run += token_ids[hole : hole + 1]
+            if not piece and hole + 1 < len(token_ids):
+                continue
+            words = self.token_text(run)
+            # A token brings its own space, which the text may have supplied already.
+            filled += words if filled[-1:].strip() else words.removeprefix(" ")
+            filled += piece if run else MASK + piece
+            run = []
+        return filled
+
+    def token_text(self, token_ids: Sequence[int]) -> str:
+        """The text of tokens as they read in the middle of a sentence."""
+        return decode_text(self.tokenizer, token_ids, after=[self.mask_id])
+
+    def _pieces(self, text: str) -> list[str]:
+        return text.replace(self.tokenizer.mask_token, MASK).split(MASK)
+
+
+def load_masked(name: str | Path) -> MaskedLM:
+    """Load ModernBERT, BERT, RoBERTa or XLM-RoBERTa from a hub name or a folder."""
+    _, config = require_kind(name, "masked")
+    encoder_family(config)
+    folder = model_folder(name)
+    with loading(name):
+        weights = read_weights(folder)
+        if on_cpu():
+            weights = {key: value.astype(mx.float32) for key, value in weights.items()}
+        module = MaskedEncoder(config, weights)
+        mx.eval(module.parameters())
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    return MaskedLM(module, tokenizer, config)
