@@ -14,7 +14,7 @@ from mlx_lm.models.cache import (
 )
 
 from mlx_commit.decoding import TokenIds
-from mlx_commit.integrations.hub import loading, model_folder, on_cpu, require_kind
+from mlx_commit.integrations.hub import loading, model_folder, prepare_weights, require_kind
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel
 
 
@@ -73,7 +73,4 @@ def load_causal(name: str | Path) -> CausalLM:
     folder = model_folder(name)
     with loading(name):
         module, tokenizer, config = mlx_lm.load(str(folder), lazy=True, return_config=True)
-        if on_cpu():
-            module.set_dtype(mx.float32)
-        mx.eval(module.parameters())
-    return CausalLM(module, tokenizer, config)
+        return CausalLM(prepare_weights(module), tokenizer, config)

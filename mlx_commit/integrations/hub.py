@@ -111,6 +111,14 @@ def on_cpu() -> bool:
     return bool(mx.default_device().type == mx.cpu)
 
 
+def prepare_weights(module: Any) -> Any:
+    """Read a module's weights from disk, in the dtype that suits the device."""
+    if on_cpu():
+        module.set_dtype(mx.float32)
+    mx.eval(module.parameters())
+    return module
+
+
 def _download_config(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, "config.json"))

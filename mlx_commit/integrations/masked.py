@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from transformers import AutoTokenizer
@@ -22,8 +21,14 @@ from mlx_commit.decoding import (
 )
 from mlx_commit.decoding.adapters import FILL_WIDTH
 from mlx_commit.integrations.encoders import MaskedEncoder, encoder_family
-from mlx_commit.integrations.hub import loading, model_folder, on_cpu, read_weights, require_kind
-from mlx_commit.integrations.text import TextModel, decode_text
+from mlx_commit.integrations.hub import (
+    loading,
+    model_folder,
+    prepare_weights,
+    read_weights,
+    require_kind,
+)
+from mlx_commit.integrations.text import TextModel
 
 MASK = "[MASK]"
 
@@ -103,10 +108,6 @@ class MaskedLM(TextModel):
             run = []
         return filled
 
-    def token_text(self, token_ids: Sequence[int]) -> str:
-        """The text of tokens as they read in the middle of a sentence."""
-        return decode_text(self.tokenizer, token_ids, after=[self.mask_id])
-
     def _pieces(self, text: str) -> list[str]:
         return text.replace(self.tokenizer.mask_token, MASK).split(MASK)
 
@@ -117,10 +118,5 @@ def load_masked(name: str | Path) -> MaskedLM:
     encoder_family(config)
     folder = model_folder(name)
     with loading(name):
-        weights = read_weights(folder)
-        if on_cpu():
-            weights = {key: value.astype(mx.float32) for key, value in weights.items()}
-        module = MaskedEncoder(config, weights)
-        mx.eval(module.parameters())
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-    return MaskedLM(module, tokenizer, config)
+        module = prepare_weights(MaskedEncoder(config, read_weights(folder)))
+        return MaskedLM(module, AutoTokenizer.from_pretrained(folder), config)

@@ -61,8 +61,13 @@ class TextModel:
         stop_ids = self.stop_token_ids
         return decode_text(self.tokenizer, [token for token in token_ids if token not in stop_ids])
 
+    def token_text(self, token_ids: Sequence[int]) -> str:
+        """The text of tokens as they read in the middle of a sentence."""
+        word = self.tokenizer.encode("a", add_special_tokens=False)
+        return decode_text(self.tokenizer, token_ids, after=word)
+
     def stopping(
-        self, prompt: Sequence[int], max_tokens: int, max_repeats: int | None = 5
+        self, prompt: Sequence[int], max_tokens: int, max_repeats: int | None = Stopping.max_repeats
     ) -> Stopping:
         """Stop at the model's end tokens, at `max_tokens`, or where its context is full."""
         if (limit := self.context_length) is not None:

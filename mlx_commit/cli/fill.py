@@ -1,0 +1,93 @@
+"""Fill the [MASK] holes of a text, several in a pass where the model is sure.
+
+Prints the text, then the tokens that each step committed and why.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlx_commit.cli import options, report
+from mlx_commit.cli.terminal import printable
+from mlx_commit.decoding import Step
+from mlx_commit.decoding.adapters import FILL_WIDTH
+from mlx_commit.decoding.trace import write_trace
+
+DEFAULT_MODEL = "answerdotai/ModernBERT-base"
+
+_WHY = {
+    "budget": "within the failure budget",
+    "jump": "forced jump, since waiting would change nothing",
+    "rule": "accepted by the rule",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("text", help="a text with one [MASK] per token, or - for standard input")
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--width",
+        type=options.positive_int,
+        default=FILL_WIDTH,
+        metavar="N",
+        help="how many of the next holes a step looks at (default: %(default)s)",
+    )
+    report.add_output_arguments(parser)
+    options.add_commit_arguments(parser, waiting=False)
+    options.add_sampling_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    text = options.read_text(args.text)
+    commit, sampling = options.commit_from(args), options.sampling_from(args)
+    if "[MASK]" not in text and "<mask>" not in text:
+        raise ValueError("the text has no mask; write [MASK] for each token to fill")
+    if args.trace:
+        options.check_writable(args.trace)
+
+    from mlx_commit.integrations.masked import load_masked
+
+    lm = load_masked(args.model)
+    stopwatch = report.Stopwatch()
+    model = stopwatch.timed(lm.model())
+    decoding = lm.fill(text, commit=commit, sampling=sampling, width=args.width, model=model)
+    steps = []
+    try:
+        for step in stopwatch.steps(decoding):
+            steps.append(_record(step, lm.token_text))
+    finally:
+        # After an error or Ctrl-C, the holes filled so far are still worth having.
+        if steps:
+            filled = lm.render(text, decoding.result.token_ids)
+            figures = report.figures(decoding.result, stopwatch)
+            if args.json:
+                report.print_json({"text": filled, "model": args.model, **figures, "steps": steps})
+            else:
+                lines = [filled, "", *map(_describe, steps), *report.describe(figures)]
+                print(printable("\n".join(lines)))
+            if args.trace:
+                write_trace(args.trace, decoding.result, lm.token_text, title=text, text=filled)
+    return 0
+
+
+def _record(step: Step, token_text: Callable[[Sequence[int]], str]) -> dict[str, Any]:
+    tokens = [
+        {
+            "hole": step.start + offset + 1,
+            "id": step.proposal[offset],
+            "text": token_text([step.proposal[offset]]),
+            "confidence": step.confidence[offset],
+        }
+        for offset in step.accepted
+    ]
+    return {"step": step.number, "reason": step.reason, "tokens": tokens}
+
+
+def _describe(record: dict[str, Any]) -> str:
+    tokens = ", ".join(
+        f"hole {token['hole']} {token['text'].strip(' ')!r} ({token['confidence']:.1%})"
+        for token in record["tokens"]
+    )
+    return f"step {record['step']}: {tokens}: {_WHY[record['reason']]}"

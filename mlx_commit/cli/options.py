@@ -1,0 +1,164 @@
+"""Arguments that several commands share."""
+
+import argparse
+import dataclasses
+import os
+import random
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_commit import (
+    AcceptanceRule,
+    CommitPolicy,
+    CumulativeProduct,
+    EntropyBound,
+    Factor,
+    Threshold,
+    TopK,
+)
+from mlx_commit.decoding import Commit, Sampling, Stopping
+
+_RULES: dict[str, Callable[..., AcceptanceRule]] = {
+    "threshold": lambda value=0.9: Threshold(float(value)),
+    "entropy-bound": lambda value=0.1: EntropyBound(float(value)),
+    "factor": lambda value=1.0: Factor(float(value)),
+    "cumulative-product": lambda value=0.9: CumulativeProduct(float(value)),
+    "top-k": lambda value=1: TopK(int(value)),
+    "top-k-margin": lambda value=1: TopK(int(value), by="margin"),
+    "top-k-entropy": lambda value=1: TopK(int(value), by="entropy"),
+}
+_BUDGET_FIELDS = {
+    "failure_budget": (float, "risk that a normal commit may add up to"),
+    "jump_failure_budget": (float, "risk that a forced jump may add up to"),
+    "entropy_weight": (float, "how much spread-out alternatives lower a confidence"),
+    "confidence_power": (float, "exponent on the confidence"),
+    "target_confidence": (float, "a probability that should just fit the budget"),
+}
+_WAITING_FIELDS = {
+    "stagnation_threshold": (int, "idle steps before a row that makes no progress jumps"),
+    "min_progress": (float, "the fall in risk that counts as progress"),
+    "max_ponder_steps": (int, "idle steps before a row jumps regardless"),
+}
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def add_commit_arguments(parser: argparse.ArgumentParser, *, waiting: bool = True) -> None:
+    """Add `--policy`, its flags and `--rule`. `waiting` includes the flags for idle steps."""
+    group = parser.add_argument_group("what a canvas step commits")
+    group.add_argument("--policy", metavar="FILE", help="a saved policy; flags override it")
+    defaults = CommitPolicy()
+    for name, (kind, meaning) in (_BUDGET_FIELDS | (_WAITING_FIELDS if waiting else {})).items():
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=kind,
+            metavar="N",
+            help=f"{meaning} (default: {getattr(defaults, name)})",
+        )
+    group.add_argument(
+        "--rule",
+        type=_parse_rule,
+        metavar="NAME[:VALUE]",
+        help=f"an acceptance rule in place of the policy: {', '.join(_RULES)}",
+    )
+
+
+def commit_from(args: argparse.Namespace) -> Commit | None:
+    """The policy or rule that the arguments ask for, if they ask for any."""
+    fields = {name: getattr(args, name, None) for name in _BUDGET_FIELDS | _WAITING_FIELDS}
+    overrides: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+    rule: AcceptanceRule | None = args.rule
+    if args.policy is None and not overrides:
+        return rule
+    if rule is not None:
+        raise ValueError("--rule replaces the policy; drop either it or the policy's flags")
+    policy = CommitPolicy() if args.policy is None else CommitPolicy.load(args.policy)
+    return dataclasses.replace(policy, **overrides)
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--temp", type=float, default=0.0, help="temperature (default: 0, greedy)")
+    group.add_argument("--top-p", type=float, help="keep the likeliest tokens up to this mass")
+    group.add_argument("--top-k", type=int, help="keep this many of the likeliest tokens")
+    group.add_argument("--min-p", type=float, help="drop tokens below this share of the best")
+    group.add_argument("--seed", type=int, help="makes sampling repeatable")
+
+
+def add_repetition_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("repetition")
+    group.add_argument(
+        "--repetition-penalty", type=float, metavar="N", help="lowers recent tokens (default: off)"
+    )
+    group.add_argument(
+        "--repetition-context-size",
+        type=positive_int,
+        default=Sampling.repetition_window,
+        metavar="N",
+        help="how many tokens count as recent (default: %(default)s)",
+    )
+    group.add_argument(
+        "--max-repeats",
+        type=lambda text: None if text == "0" else positive_int(text),
+        default=Stopping.max_repeats,
+        metavar="N",
+        help="stop before a token other than a digit comes more than N times in a row; "
+        "0 turns this off (default: %(default)s)",
+    )
+
+
+def sampling_from(args: argparse.Namespace) -> Sampling:
+    """The settings from whichever of the sampling and repetition arguments a command has."""
+    flags = {
+        "temp": "temperature",
+        "top_p": "top_p",
+        "top_k": "top_k",
+        "min_p": "min_p",
+        "seed": "seed",
+        "repetition_penalty": "repetition_penalty",
+        "repetition_context_size": "repetition_window",
+    }
+    sampling = Sampling(**{name: vars(args)[flag] for flag, name in flags.items() if flag in args})
+    # The op checks its own options. Ask it now, not after a model has been downloaded.
+    sampling.stats(mx.zeros((1, 2)), [()], [random.Random(0)])
+    return sampling
+
+
+def read_text(argument: str) -> str:
+    """A text argument, or for `-` standard input without its last line end."""
+    try:
+        if argument != "-":
+            return argument.encode().decode()
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stream:
+            return stream.read().removesuffix("\n")
+    except UnicodeError as error:
+        raise ValueError("the text is not valid UTF-8; convert it first") from error
+
+
+def check_writable(path: str | Path) -> None:
+    """Refuse now an output file that could not be written after the work is done."""
+    path = Path(path)
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: permission denied")
+
+
+def _parse_rule(text: str) -> AcceptanceRule:
+    name, *value = text.split(":", 1)
+    if name not in _RULES:
+        raise argparse.ArgumentTypeError(f"unknown rule {name!r}; choose from {', '.join(_RULES)}")
+    try:
+        return _RULES[name](*value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text}: {error}") from error

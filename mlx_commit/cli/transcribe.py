@@ -1,0 +1,66 @@
+"""Write down the speech in an audio file of any length, with Whisper.
+
+The text goes to standard output, a line for each window of up to 30 seconds.
+"""
+
+import argparse
+from pathlib import Path
+
+from mlx_commit import active_backend
+from mlx_commit.cli import options, report
+from mlx_commit.cli.terminal import note, printable
+
+DEFAULT_MODEL = "openai/whisper-tiny"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "audio", type=Path, help="WAV, FLAC or MP3; other formats need ffmpeg to be installed"
+    )
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
+    )
+    parser.add_argument("--language", metavar="CODE", help="such as en or de (default: detected)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    options.add_repetition_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    sampling = options.sampling_from(args)
+
+    from mlx_commit.integrations.audio import read_audio
+    from mlx_commit.integrations.whisper import Segment, load_whisper
+
+    samples = read_audio(args.audio)
+    whisper = load_whisper(args.model)
+    segments: list[Segment] = []
+    complete = False
+    try:
+        for segment in whisper.transcribe(
+            samples, language=args.language, sampling=sampling, max_repeats=args.max_repeats
+        ):
+            segments.append(segment)
+            if segment.text and not args.json:
+                print(printable(segment.text), flush=True)
+            if segment.stop_reason not in ("stop", "silence"):
+                note(
+                    f"-- words may be missing from {segment.start:.0f} s to {segment.end:.0f} s, "
+                    f"which was stopped by {report.STOPS[segment.stop_reason]}"
+                )
+        complete = True
+    finally:
+        # After an error or Ctrl-C, the finished windows are still worth having.
+        text = " ".join(segment.text for segment in segments if segment.text)
+        if args.json and (complete or segments):
+            report.print_json(
+                {
+                    "text": text,
+                    "model": args.model,
+                    "backend": active_backend(),
+                    "forward_passes": sum(segment.forward_passes for segment in segments),
+                    "segments": [segment._asdict() for segment in segments],
+                }
+            )
+    if not text:
+        note("-- no speech was found")
+    return 0

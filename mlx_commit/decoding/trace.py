@@ -1,0 +1,61 @@
+"""One self-contained HTML page that shows a decode, step by step."""
+
+import html
+import math
+from collections.abc import Callable, Sequence
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from mlx_commit.decoding.results import Result, Step
+
+TokenText = Callable[[Sequence[int]], str]
+
+_MAX_LABELLED_POSITIONS = 24  # past this, cells shrink to squares so that the shape shows
+_MAX_TITLE_LENGTH = 200
+_STOPS = {"stop": "end token", "length": "last position", "loop": "loop guard"}
+
+
+def write_trace(
+    path: str | Path, result: Result, token_text: TokenText, *, title: str = "", text: str = ""
+) -> None:
+    """Draw steps by positions, coloured by confidence. `token_text` turns ids into text."""
+    positions = max((step.start + len(step.proposal) for step in result.steps), default=0)
+    token_ids = {token for step in result.steps for token in step.proposal}
+    labels = {token: html.escape(repr(token_text([token]))[1:-1]) for token in token_ids}
+    if len(title) > _MAX_TITLE_LENGTH:
+        title = title[:_MAX_TITLE_LENGTH] + "\N{HORIZONTAL ELLIPSIS}"
+    template = resources.files(__package__).joinpath("trace.html").read_text("utf-8")
+    page = Template(template).substitute(
+        title=html.escape(title),
+        text=html.escape(text),
+        tokens=len(result.token_ids),
+        passes=result.forward_passes,
+        layout="labelled" if positions <= _MAX_LABELLED_POSITIONS else "compact",
+        steps="\n".join(_step_row(step, labels) for step in result.steps),
+    )
+    Path(path).write_text(page, encoding="utf-8", errors="replace")
+
+
+def _step_row(step: Step, labels: dict[int, str]) -> str:
+    cells = [_cell(step, offset, labels[token]) for offset, token in enumerate(step.proposal)]
+    cells.insert(step.length, '<span class="frontier"></span>')
+    if step.stop_reason:
+        cells.append(f'<span class="stop">{_STOPS[step.stop_reason]}</span>')
+    return (
+        f'<div class="step {step.reason}" data-step="{step.number}">'
+        f'<span class="label">{step.number} <em>{step.reason}</em></span>'
+        f'<span class="earlier" style="--count:{step.start}"></span>{"".join(cells)}</div>'
+    )
+
+
+def _cell(step: Step, offset: int, label: str) -> str:
+    confidence = step.confidence[offset]
+    state = "committed" if offset < step.length else "fixed" if offset in step.accepted else "open"
+    shade, chance = (
+        (0.0, "unusable") if math.isnan(confidence) else (confidence, f"{confidence:.1%}")
+    )
+    return (
+        f'<span class="cell {state}" style="--p:{shade:.2f}" '
+        f'data-about="position {step.start + offset + 1}, {chance}, {state}">{label}</span>'
+    )
