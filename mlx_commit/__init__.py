@@ -1,0 +1,97 @@
+"""Fused MLX kernels that decide how many proposed tokens a parallel decoder may commit."""
+
+from typing import TYPE_CHECKING, Any
+
+from . import _mlx_check  # noqa: F401  # isort: skip
+from . import compat
+from .backends.choice import active_backend, available_backends, use_backend
+from .backends.settings import (
+    COMMIT_REASON_FORCED_JUMP,
+    COMMIT_REASON_NONE,
+    COMMIT_REASON_NORMAL,
+    COMMIT_REASON_TERMINAL,
+)
+from .ops.acceptance import (
+    AcceptanceRule,
+    CumulativeProduct,
+    DraftMatch,
+    EntropyBound,
+    Factor,
+    Proposal,
+    Threshold,
+    TopK,
+)
+from .ops.confidence import (
+    FUSED_EPS,
+    commit_target_confidence_bias,
+    fused_commit_confidence,
+    fused_commit_failure_rate,
+)
+from .ops.lengths import (
+    bounded_prefix_failure_commit_lengths,
+    first_committed_token_lengths,
+    prefix_failure_commit_lengths,
+)
+from .ops.policy import CommitPolicy
+from .ops.selection import (
+    JUMP_FAILURE_BUDGET,
+    MLXCommitPolicyDecision,
+    infer_commit_reason,
+    select_commit_lengths,
+)
+from .ops.stats import TokenStats, token_probabilities, token_stats, top_two_margin
+from .ops.step import CommitDecision, CommitState, commit_step
+
+if TYPE_CHECKING:
+    from .integrations.vlm_patch import patch
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Loaded on demand, so that importing the package loads nothing heavier than MLX.
+        if name != "patch":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .integrations.vlm_patch import patch
+
+        return patch
+
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "COMMIT_REASON_FORCED_JUMP",
+    "COMMIT_REASON_NONE",
+    "COMMIT_REASON_NORMAL",
+    "COMMIT_REASON_TERMINAL",
+    "FUSED_EPS",
+    "JUMP_FAILURE_BUDGET",
+    "AcceptanceRule",
+    "CommitDecision",
+    "CommitPolicy",
+    "CommitState",
+    "CumulativeProduct",
+    "DraftMatch",
+    "EntropyBound",
+    "Factor",
+    "MLXCommitPolicyDecision",
+    "Proposal",
+    "Threshold",
+    "TokenStats",
+    "TopK",
+    "active_backend",
+    "available_backends",
+    "bounded_prefix_failure_commit_lengths",
+    "commit_step",
+    "commit_target_confidence_bias",
+    "compat",
+    "first_committed_token_lengths",
+    "fused_commit_confidence",
+    "fused_commit_failure_rate",
+    "infer_commit_reason",
+    "patch",
+    "prefix_failure_commit_lengths",
+    "select_commit_lengths",
+    "token_probabilities",
+    "token_stats",
+    "top_two_margin",
+    "use_backend",
+]

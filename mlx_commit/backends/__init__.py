@@ -1,0 +1,1 @@
+"""The kernels' contract, the backends that implement it, and the choice among them."""

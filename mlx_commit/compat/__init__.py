@@ -1,0 +1,5 @@
+"""Drop-in modules for other policies."""
+
+from . import mk1
+
+__all__ = ["mk1"]

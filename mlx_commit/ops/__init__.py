@@ -1,0 +1,1 @@
+"""The public ops: validation, documentation, and a dispatch."""

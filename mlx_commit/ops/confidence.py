@@ -1,0 +1,122 @@
+"""How far a proposed token can be trusted, given its probability and the entropy around it."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+
+from ..backends import contract
+from ..backends.contract import StreamOrDevice
+from ..backends.dispatch import dispatch
+from ..backends.settings import Confidence
+
+FUSED_EPS = 1e-6
+
+
+def commit_target_confidence_bias(
+    target_confidence: float | None, failure_budget: float = 0.2, budget_safety_ratio: float = 0.85
+) -> float:
+    """The log-odds that lift a token of ``target_confidence`` safely inside the budget.
+
+    It is 0 without a target strictly between 0 and 1, and never negative.
+    """
+    if target_confidence is None or target_confidence <= 0 or target_confidence >= 1:
+        return 0.0
+    allowed_risk = max(min(budget_safety_ratio * failure_budget, 1 - target_confidence), 1e-4)
+    return max(_log_odds(1 - allowed_risk) - _log_odds(target_confidence), 0.0)
+
+
+def _log_odds(p: float) -> float:
+    return math.log(p / (1 - p))
+
+
+def fused_commit_confidence(
+    proposal_confidence: mx.array,
+    token_entropy: mx.array,
+    *,
+    eps: float = FUSED_EPS,
+    entropy_weight: float = 1.0,
+    confidence_power: float = 2.0,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    target_confidence: float | None = None,
+    failure_budget: float = 0.2,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """``sigmoid(logit(p) + bias - entropy_weight * excess) ** confidence_power``, in float32.
+
+    ``excess`` is the entropy beyond that of a coin with bias ``p``. The two inputs broadcast,
+    and gradients flow to both. A NaN probability is read as 0.5, and a NaN entropy as 0.
+
+    Args:
+        proposal_confidence: The probability ``p`` of each proposed token.
+        token_entropy: The entropy of its distribution, in nats.
+        eps: Both ``p`` and the result are kept within ``[eps, 1 - eps]``.
+        entropy_weight: How strongly excess entropy counts against a token.
+        confidence_power: Higher values are more cautious.
+        top_k: Cap the excess at what this many rival tokens could hold.
+        min_p: Cap the excess at what the rivals that pass this filter could hold.
+        target_confidence: With ``failure_budget``, sets the bias; see
+            :func:`commit_target_confidence_bias`.
+    """
+    settings = confidence_settings(
+        eps, entropy_weight, confidence_power, top_k, min_p, target_confidence, failure_budget
+    )
+    return apply_confidence(proposal_confidence, token_entropy, settings, stream)
+
+
+def fused_commit_failure_rate(
+    proposal_confidence: mx.array, token_entropy: mx.array, **kwargs: Any
+) -> mx.array:
+    """One minus :func:`fused_commit_confidence`, with the same keywords and in one launch."""
+    stream = kwargs.pop("stream", None)
+    settings = confidence_settings(**kwargs, complement=True)
+    return apply_confidence(proposal_confidence, token_entropy, settings, stream)
+
+
+@lru_cache(maxsize=256)
+def confidence_settings(
+    eps: float = FUSED_EPS,
+    entropy_weight: float = 1.0,
+    confidence_power: float = 2.0,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    target_confidence: float | None = None,
+    failure_budget: float = 0.2,
+    *,
+    complement: bool = False,
+    keep_nan: bool = False,
+) -> Confidence:
+    return Confidence(
+        floor=eps,
+        ceiling=1 - eps,
+        entropy_weight=entropy_weight,
+        power=confidence_power,
+        bias=commit_target_confidence_bias(target_confidence, failure_budget),
+        top_k=top_k if top_k is not None and top_k > 0 else 0,
+        min_p=min_p if min_p is not None and min_p > 0 else 0,
+        keep_nan=keep_nan,
+        complement=complement,
+    )
+
+
+def is_fusable(settings: Confidence) -> bool:
+    """Fused kernels count on finite logarithms, and on a sigmoid that underflows being clipped."""
+    return bool(
+        0 < settings.floor <= settings.ceiling < 1
+        and 0.25 <= settings.power < math.inf
+        and math.isfinite(settings.entropy_weight + settings.bias + settings.top_k + settings.min_p)
+    )
+
+
+def apply_confidence(
+    confidence: mx.array, entropy: mx.array, settings: Confidence, stream: StreamOrDevice
+) -> mx.array:
+    if confidence.shape != entropy.shape:
+        confidence, entropy = mx.broadcast_arrays(confidence, entropy, stream=stream)
+    if confidence.ndim == 0:
+        confidence, entropy = (mx.flatten(x, stream=stream) for x in (confidence, entropy))
+        return apply_confidence(confidence, entropy, settings, stream).squeeze(stream=stream)
+    inputs = confidence, entropy
+    return dispatch(contract.commit_confidence, inputs, settings, stream, is_fusable(settings))[0]

@@ -1,0 +1,100 @@
+"""How many leading tokens of a canvas fit a failure budget."""
+
+from collections.abc import Iterable, Sequence
+
+import mlx.core as mx
+
+from ..backends import contract
+from ..backends.contract import StreamOrDevice
+from ..backends.dispatch import dispatch
+from ..backends.settings import Selection
+from .arguments import StopIds, all_integers, as_mask, canvas_shape, require_shape, stop_id_array
+
+
+def prefix_failure_commit_lengths(
+    failure_rate: mx.array,
+    *,
+    failure_budget: float,
+    valid_mask: mx.array | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """The longest prefix of each row whose summed failure rate is below ``failure_budget``.
+
+    Rates are clipped to [0, 1] and added left to right in float32. A NaN or an invalid position
+    ends the prefix. Takes ``[batch, canvas]`` and returns int32 ``[batch]``.
+    """
+    op = "prefix_failure_commit_lengths"
+    require_shape(op, "valid_mask", valid_mask, canvas_shape(op, "failure_rate", failure_rate))
+    check_budget(op, failure_budget)
+    inputs = failure_rate, as_mask(valid_mask, stream)
+    return dispatch(contract.prefix_lengths, inputs, Selection(failure_budget), stream)[0]
+
+
+def first_committed_token_lengths(
+    proposal: mx.array,
+    commit_lengths: mx.array,
+    token_id: int | Sequence[int],
+    *,
+    positions: mx.array | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """Shorten each of ``commit_lengths`` to end with the first ``token_id`` that it covers.
+
+    ``positions``, of shape ``[1, canvas]``, numbers the columns; the default counts from 0.
+    """
+    op = "first_committed_token_lengths"
+    batch, canvas = canvas_shape(op, "proposal", proposal)
+    require_shape(op, "commit_lengths", commit_lengths, (batch,))
+    require_shape(op, "positions", positions, (1, canvas))
+    stops = required_stop_ids(op, token_id)
+    inputs = proposal, commit_lengths, stops.padded, positions
+    fused = all_integers(proposal, commit_lengths, positions)
+    return dispatch(contract.stop_lengths, inputs, Selection(stop_count=stops.size), stream, fused)[
+        0
+    ]
+
+
+def bounded_prefix_failure_commit_lengths(
+    committed_token_ids: mx.array,
+    failure_rate: mx.array,
+    *,
+    failure_budget: float,
+    remaining_lengths: mx.array,
+    stop_token_id: int | Sequence[int],
+    valid_mask: mx.array | None = None,
+    positions: mx.array | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """The budgeted prefix, capped by ``remaining_lengths`` and ended by the first stop token."""
+    op = "bounded_prefix_failure_commit_lengths"
+    batch, canvas = shape = canvas_shape(op, "committed_token_ids", committed_token_ids)
+    require_shape(op, "failure_rate", failure_rate, shape)
+    require_shape(op, "remaining_lengths", remaining_lengths, (batch,))
+    require_shape(op, "valid_mask", valid_mask, shape)
+    require_shape(op, "positions", positions, (1, canvas))
+    check_budget(op, failure_budget)
+    stops = required_stop_ids(op, stop_token_id)
+    valid_mask = as_mask(valid_mask, stream)
+    return dispatch(
+        contract.bounded_lengths,
+        (committed_token_ids, failure_rate, remaining_lengths, stops.padded, valid_mask, positions),
+        Selection(failure_budget, stop_count=stops.size),
+        stream,
+        all_integers(committed_token_ids, remaining_lengths, positions),
+    )[0]
+
+
+def check_budget(op: str, failure_budget: float) -> None:
+    if failure_budget <= 0:
+        raise ValueError(f"[{op}] failure_budget must be positive, not {failure_budget}.")
+
+
+def listed_ids(ids: int | Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(int, ids)) if isinstance(ids, Iterable) else (int(ids),)
+
+
+def required_stop_ids(op: str, ids: int | Iterable[int]) -> StopIds:
+    listed = listed_ids(ids)
+    if not listed:
+        raise ValueError(f"[{op}] Give at least one stop token id.")
+    return stop_id_array(listed)

@@ -1,0 +1,102 @@
+"""The settings of the failure-budget policy, and their file format."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from .arguments import id_tuple, integer, number
+from .confidence import FUSED_EPS
+from .selection import JUMP_FAILURE_BUDGET
+
+_FILE_VERSION = 1
+_MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class CommitPolicy:
+    """The settings of :func:`commit_step`.
+
+    Attributes:
+        failure_budget: The summed failure rate that a normal commit must stay below.
+        jump_failure_budget: The same for a jump. Above 1, a jump always commits something.
+        stagnation_threshold: Idle steps after which a row that is not improving jumps.
+        min_progress: The fall in failure rate per step that a row must beat to be improving.
+        max_ponder_steps: Idle steps after which a row jumps regardless; None or 0 for no limit.
+        stop_token_ids: A commit ends with the first of these.
+
+    The others are the keywords of :func:`fused_commit_confidence`.
+    """
+
+    failure_budget: float = 0.2
+    jump_failure_budget: float = JUMP_FAILURE_BUDGET
+    stagnation_threshold: int = 12
+    min_progress: float = 0.005
+    max_ponder_steps: int | None = 64
+    stop_token_ids: tuple[int, ...] = ()
+    eps: float = FUSED_EPS
+    entropy_weight: float = 1.0
+    confidence_power: float = 2.0
+    top_k: int | None = None
+    min_p: float | None = None
+    target_confidence: float | None = None
+
+    def __post_init__(self) -> None:
+        def normalize(name: str, check: Any, *limits: float, **options: bool) -> None:
+            value = check("CommitPolicy", name, getattr(self, name), *limits, **options)
+            object.__setattr__(self, name, value)
+
+        for name in ("failure_budget", "jump_failure_budget", "confidence_power"):
+            normalize(name, number, 0, above=True)
+        for name in ("min_progress", "entropy_weight"):
+            normalize(name, number, 0)
+        normalize("eps", number, 0, 0.5, above=True)
+        normalize("stagnation_threshold", integer, 0)
+        normalize("stop_token_ids", id_tuple)
+        for name in ("max_ponder_steps", "top_k"):
+            if getattr(self, name) is not None:
+                normalize(name, integer, 0)
+        for name in ("min_p", "target_confidence"):
+            if getattr(self, name) is not None:
+                normalize(name, number, 0, 1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy as versioned JSON."""
+        document = {"version": _FILE_VERSION, **asdict(self)}
+        Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a policy that :meth:`save` wrote. Settings that it omits keep their defaults."""
+        with Path(path).open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+        try:
+            return cls(**_settings_in(content, [field.name for field in fields(cls)]))
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise ValueError(f"Cannot read the policy in {path}: {error}") from None
+
+
+def _settings_in(content: bytes, names: list[str]) -> dict[str, Any]:
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError("a policy is a JSON file of at most 1 MiB.")
+    document = json.loads(content, object_pairs_hook=_without_repeats)
+    if not isinstance(document, dict):
+        raise ValueError("it must hold one JSON object.")
+    version = document.pop("version", None)
+    if version not in (None, _FILE_VERSION):
+        raise ValueError(f"its version is {version!r}, and this release reads {_FILE_VERSION}.")
+    if unknown := [key for key in document if key not in names]:
+        raise ValueError(f"unknown key {unknown[0]!r}. The keys are: {', '.join(names)}.")
+    if version is None:
+        raise ValueError(f'it has no version. Add "version": {_FILE_VERSION}.')
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in document:
+            raise ValueError(f"the key {key!r} is given twice.")
+        document[key] = value
+    return document
