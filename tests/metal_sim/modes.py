@@ -1,0 +1,64 @@
+"""The ways in which a kernel can be built and run."""
+
+from dataclasses import dataclass
+
+from tests.metal_sim.toolchain import ROOT, build, with_prelude
+from tests.metal_sim.translate import check_pointer_casts
+
+_KERNEL_FLAGS = (
+    *("-std=c++17", "-D__METAL__", "-fPIC", "-march=native", "-fno-exceptions", "-fno-rtti"),
+    *("-fno-strict-aliasing", "-fno-threadsafe-statics", "-ffp-contract=off", "-fno-math-errno"),
+    *("-Xclang", "-cl-single-precision-constant", "-w"),
+)
+_SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    kernel_flags: tuple[str, ...]
+    poison: int
+    reversed: bool = False
+    detects_races: bool = False
+    worker_flags: tuple[str, ...] = ()
+
+    def build_kernel(self, text):
+        """A shared library of the translated kernel."""
+        arguments = with_prelude("c++", (*_KERNEL_FLAGS, *self.kernel_flags))
+        source = check_pointer_casts(text)
+        return build(f"{self.name}.so", "-shared", "-nostdlib", *arguments, source=source)
+
+    def build_worker(self):
+        """The program that loads such libraries. Its own code is never instrumented."""
+        objects = [
+            build(f"{path.stem}.o", "-std=c++20", "-O2", "-c", path)
+            for path in sorted((ROOT / "runtime").glob("*.cpp"))
+        ]
+        return build("worker", "-rdynamic", *self.worker_flags, *objects)
+
+
+MODES = {
+    mode.name: mode
+    for mode in (
+        Mode(
+            "sanitize",
+            (
+                *("-O0", "-gline-tables-only", "-ftrivial-auto-var-init=pattern"),
+                *(*_SANITIZERS, "-fsanitize-address-use-after-return=never"),
+            ),
+            poison=0xFF,
+            worker_flags=_SANITIZERS,
+        ),
+        Mode(
+            "race",
+            (
+                *("-O1", "-ftrivial-auto-var-init=zero", "-fsanitize=thread"),
+                *("-fno-sanitize-link-runtime", "-fno-sanitize-thread-func-entry-exit"),
+            ),
+            poison=0x7F,
+            reversed=True,
+            detects_races=True,
+        ),
+        Mode("fast", ("-O2",), poison=0xA5),
+    )
+}

@@ -1,0 +1,35 @@
+"""One source that MLX generated: linted at once, and built for a mode when first run in it."""
+
+import functools
+
+from tests.metal_sim.errors import KernelError
+from tests.metal_sim.lint import lint
+from tests.metal_sim.modes import MODES
+from tests.metal_sim.translate import buffer_names, translate
+from tests.metal_sim.worker import Worker
+
+MAX_BUFFERS = 31
+
+_WORKERS = {name: Worker(mode) for name, mode in MODES.items()}
+
+
+class Program:
+    def __init__(self, source):
+        if not source.isascii():
+            raise KernelError("the source is not ASCII")
+        self._text = translate(source)
+        self._buffer_names = buffer_names(source)
+        if len(self._buffer_names) > MAX_BUFFERS:
+            raise KernelError(f"{len(self._buffer_names)} buffers, of at most {MAX_BUFFERS}")
+        lint(self._text)
+        self._libraries = {}
+
+    def run(self, mode, grid, threadgroup, buffers):
+        """The bytes of each output. Of the named buffers, those in the signature are bound."""
+        if mode not in self._libraries:
+            self._libraries[mode] = MODES[mode].build_kernel(self._text)
+        bound = {name: buffers[name] for name in self._buffer_names}
+        return _WORKERS[mode].run(self._libraries[mode], grid, threadgroup, bound)
+
+
+load_program = functools.cache(Program)

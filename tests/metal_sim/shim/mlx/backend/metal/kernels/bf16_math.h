@@ -1,0 +1,1 @@
+// Replaces MLX's bfloat overloads of the maths functions with nothing: compute in float.

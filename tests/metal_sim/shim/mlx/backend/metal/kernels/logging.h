@@ -1,0 +1,1 @@
+// Replaces MLX's kernel logging with nothing.
