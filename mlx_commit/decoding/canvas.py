@@ -38,6 +38,8 @@ class Canvas:
             raise ValueError(f"the canvas width must be at least 1, not {self.width}")
         if (self.vocab_size is None) == (self.mask_id is None):
             raise ValueError("a canvas needs exactly one of vocab_size and mask_id")
+        if self.vocab_size is not None and self.vocab_size < 1:
+            raise ValueError(f"vocab_size must be at least 1, not {self.vocab_size}")
 
     @property
     def waiting_helps(self) -> bool:
@@ -142,8 +144,7 @@ def _steps(
     state = None
     while rows:
         views = tuple(row.view() for row in rows)
-        logits, state = model(views, state)
-        check_logits(logits, len(rows), canvas.width)
+        logits, state = _checked(model(views, state), len(rows), canvas.width)
 
         contexts = [view.context for view in views]
         stats = sampling.stats(logits, contexts, [row.generator for row in rows])
@@ -168,6 +169,20 @@ def _steps(
             decider.keep_rows(mx.array(unfinished))
             state = None if state is None else state[mx.array(unfinished)]
         rows = [rows[place] for place in unfinished]
+
+
+def _checked(
+    output: tuple[mx.array, mx.array | None], batch: int, width: int
+) -> tuple[mx.array, mx.array | None]:
+    if isinstance(output, mx.array):
+        raise ValueError("a canvas model must return its logits and a state, which may be None")
+    logits, state = output
+    check_logits(logits, batch, width)
+    if state is not None and state.shape[:2] != (batch, width):
+        raise ValueError(
+            f"the model returned a state of shape {list(state.shape)}, not [{batch}, {width}, ...]"
+        )
+    return logits, state
 
 
 def _follows_unchanged(stats: TokenStats, token_ids: mx.array) -> mx.array:
