@@ -6,10 +6,9 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
-from mlx_commit import cli
+from mlx_commit import __version__, cli
 from mlx_commit.cli.terminal import note
 
 _PROGRAM = "mlx-commit"
@@ -24,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog=_PROGRAM, description=__doc__)
-    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {version(_PROGRAM)}")
+    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     present = {module.name for module in pkgutil.iter_modules(cli.__path__)}
     for name in _COMMANDS:
