@@ -1,0 +1,91 @@
+"""A sampler for ``mlx_lm.generate(sampler=...)`` that never sorts the vocabulary."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import mlx.core as mx
+
+from mlx_commit import token_stats
+from mlx_commit.ops.arguments import integer, number
+from mlx_commit.ops.distribution import Distribution, distribution
+
+Sampler = Callable[[mx.array], mx.array]
+
+_OP = "make_sampler"
+
+
+def make_sampler(
+    temp: float = 0.0,
+    top_p: float = 0.0,
+    min_p: float = 0.0,
+    min_tokens_to_keep: int = 1,
+    top_k: int = 0,
+    xtc_probability: float = 0.0,
+    xtc_threshold: float = 0.1,
+    xtc_special_tokens: list[int] | None = None,
+) -> Sampler:
+    """Stand in for ``mlx_lm.sample_utils.make_sampler``: same arguments, same distribution.
+
+    As in mlx-lm, and unlike in ``token_stats``, each filter judges the whole distribution before
+    the temperature, and ``top_p=0`` is off. Tokens tied at the ``top_k`` cutoff all stay.
+    XTC is not fused: with ``xtc_probability`` above 0 this returns mlx-lm's own sampler.
+
+    Returns:
+        A function from logits or log-probabilities, ``[..., vocab]``, to uint32 token ids.
+    """
+    number(_OP, "temp", temp, 0)
+    number(_OP, "top_p", top_p, 0)
+    number(_OP, "min_p", min_p, 0, 1)
+    integer(_OP, "min_tokens_to_keep", min_tokens_to_keep, 1)
+    top_k = max(integer(_OP, "top_k", top_k, -1), 0)
+    if temp == 0:
+        return lambda logits: token_stats(logits, temperature=0).greedy_ids.astype(mx.uint32)
+    if number(_OP, "xtc_probability", xtc_probability, 0, 1):
+        from mlx_lm.sample_utils import make_sampler as make_unfused_sampler
+
+        xtc = xtc_probability, xtc_threshold, xtc_special_tokens
+        unfused: Sampler = make_unfused_sampler(temp, top_p, min_p, min_tokens_to_keep, top_k, *xtc)
+        return unfused
+
+    def sample(logits: mx.array) -> mx.array:
+        cutoffs = [_cutoff(logits, top_p=top_p)] if 0 < top_p < 1 else []
+        if min_p and min_tokens_to_keep > 1:
+            floor = _cutoff(logits, top_k=min_tokens_to_keep)
+            cutoffs += [
+                mx.minimum(_cutoff(logits, min_p=min_p), floor),
+                _cutoff(logits, top_k=top_k),
+            ]
+        elif min_p or top_k:
+            cutoffs.append(_cutoff(logits, top_k=top_k, min_p=min_p))
+        source = _source(logits, temp)
+        cutoff = reduce(mx.maximum, cutoffs) if cutoffs else None
+        key = mx.random.uniform(shape=(1, 2)).view(mx.uint32)
+        filtered = source.logits, source.temperature, None, cutoff
+        drawn, _ = source.statistics(filtered, key, None, None)
+        return drawn[0].reshape(logits.shape[:-1]).astype(mx.uint32)
+
+    return sample
+
+
+def _source(
+    logits: mx.array,
+    temperature: float,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+) -> Distribution:
+    no_edits = None, None, None
+    return distribution(_OP, logits, temperature, None, no_edits, (top_k, top_p, min_p), None)
+
+
+def _cutoff(
+    logits: mx.array,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+) -> mx.array:
+    """The lowest logit that these filters keep at temperature 1."""
+    source = _source(logits, 1.0, top_k, top_p, min_p)
+    cutoff = source.filtered()[3]
+    return mx.full(source.logits.shape[:-1], -math.inf) if cutoff is None else cutoff
