@@ -8,6 +8,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+_INFINITY_BITS = {mx.float32: 0x7F800000, mx.float16: 0x7C00, mx.bfloat16: 0x7F80}
+
 
 class Role(enum.IntEnum):
     INPUT = 0
@@ -61,9 +63,8 @@ def same_values(first, second, dtype):
     """Whether two outputs have the same bits, counting all NaNs as one."""
     if first == second:
         return True
-    if not mx.issubdtype(dtype, mx.floating):
+    if (infinity := _INFINITY_BITS.get(dtype)) is None:
         return False
-    infinity = int.from_bytes(bytes(mx.array([math.inf], dtype)), "little")
     magnitude = (1 << (8 * dtype.size - 1)) - 1
     a, b = (np.frombuffer(output, f"u{dtype.size}") for output in (first, second))
     return bool(np.all((a == b) | (np.minimum(a & magnitude, b & magnitude) > infinity)))

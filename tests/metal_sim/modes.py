@@ -8,7 +8,7 @@ from tests.metal_sim.translate import check_pointer_casts
 _KERNEL_FLAGS = (
     *("-std=c++17", "-D__METAL__", "-fPIC", "-march=native", "-fno-exceptions", "-fno-rtti"),
     *("-fno-strict-aliasing", "-fno-threadsafe-statics", "-ffp-contract=off", "-fno-math-errno"),
-    *("-Xclang", "-cl-single-precision-constant", "-w"),
+    "-w",  # Warnings are the lint's job.
 )
 _SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 

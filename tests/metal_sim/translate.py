@@ -14,6 +14,7 @@ _THREADGROUP_VARIABLES = re.compile(
     r"\bthreadgroup\s+(?P<type>(?:[\w:]+(?:<[^;]*?>)?\s+)+?)"
     rf"(?P<declarators>{_DECLARATOR}(?:,\s*{_DECLARATOR})*);"
 )
+_DOUBLE_LITERAL = re.compile(r"(?<![\w.])(?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][+-]?\d+)?(?![\w.])")
 _POINTER = r"\s*((?:const\s+)?(?:device|constant|threadgroup)\b[\w\s:<>,]*\*)\s*"
 _NAMED_CAST = re.compile(rf"\breinterpret_cast\s*<{_POINTER}>")
 _C_CAST = re.compile(rf"\({_POINTER}\)(?=\s*[\w(&])")
@@ -32,7 +33,7 @@ def buffer_names(source):
 
 def translate(source):
     """The source with its macros expanded, its threadgroup variables marked, and an entry point."""
-    text = _preprocess(source)
+    text = _DOUBLE_LITERAL.sub(r"\g<0>f", _preprocess(source))  # Metal has no double.
     signature = _SIGNATURE.search(text)
     if signature is None:
         raise KernelError("does not compile: MLX made an invalid name of the template arguments")

@@ -3,6 +3,12 @@
 
 #include "types.h"
 
+#ifdef SIM_LINT
+// OpenCL has built-in types of these names.
+#define atomic_int msl_atomic_int
+#define atomic_uint msl_atomic_uint
+#endif
+
 namespace metal {
 
 enum memory_order { memory_order_relaxed };
