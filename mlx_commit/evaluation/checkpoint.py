@@ -31,7 +31,8 @@ class TensorHeader:
 
 def read_headers(model: str | Path) -> list[TensorHeader]:
     """The tensors of a safetensors file, a model folder or a hub model. Reads no weights."""
-    metadata = _local_metadata(Path(model)) if Path(model).exists() else _hub_metadata(str(model))
+    path = Path(model).expanduser()
+    metadata = _local_metadata(path) if path.exists() else _hub_metadata(str(model))
     headers = {
         name: TensorHeader(
             name, info.dtype, tuple(info.shape), info.data_offsets[1] - info.data_offsets[0]
@@ -46,7 +47,7 @@ def read_headers(model: str | Path) -> list[TensorHeader]:
 
 def read_tensors(model: str | Path) -> Iterator[tuple[str, mx.array]]:
     """Every tensor, loaded one at a time. Downloads a hub model."""
-    path = Path(model)
+    path = Path(model).expanduser()
     if not path.exists():
         files = _hub_metadata(str(model)).files_metadata
         paths = [Path(hub.hf_hub_download(str(model), file)) for file in files]
@@ -57,6 +58,14 @@ def read_tensors(model: str | Path) -> Iterator[tuple[str, mx.array]]:
         assert isinstance(tensors, dict)
         while tensors:
             yield tensors.popitem()
+
+
+def stored_dtype(model: str | Path) -> mx.Dtype:
+    """The dtype of a checkpoint's largest float tensor."""
+    headers = read_headers(model)
+    refuse_quantized(headers, "quantise")
+    floats = [(header.nbytes, header.dtype) for header in headers if header.dtype in FLOAT_DTYPES]
+    return FLOAT_DTYPES[max(floats, default=(0, "F32"))[1]]
 
 
 def refuse_quantized(headers: Sequence[TensorHeader], purpose: str) -> None:

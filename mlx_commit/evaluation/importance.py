@@ -8,8 +8,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from .checkpoint import FLOAT_DTYPES, TensorHeader, read_headers, read_tensors, refuse_quantized
+from .defaults import GROUP_SIZE
 from .progress import progress_bar
-from .quantization import GROUP_SIZE
 from .tensor_names import TensorKind, kind_of, layer_of
 
 TYPE_SCORES: dict[TensorKind, float] = {

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from .checkpoint import FLOAT_DTYPES, TensorHeader, refuse_quantized
+from .defaults import BIT_WIDTHS, GROUP_SIZE
 from .importance import TensorImportance
-from .quantization import BIT_WIDTHS, GROUP_SIZE, quantization_options
+from .quantization import quantization_options
 from .sizes import format_size
 from .tensor_names import is_router, module_key
 

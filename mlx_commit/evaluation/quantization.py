@@ -8,10 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
+from .defaults import BIT_WIDTHS, GROUP_SIZE
 from .tensor_names import is_router, kind_of
-
-GROUP_SIZE = 64
-BIT_WIDTHS = (2, 3, 4, 5, 6, 8)
 
 # As mlx-lm's `quant_predicate`: False, or the keywords of the module's `to_quantized`.
 QuantPredicate = Callable[[str, Any], bool | dict[str, Any]]
@@ -54,28 +52,33 @@ def quantize_weights(
     dequantised values instead: the same model, with no memory saved.
     """
     errors, packed_modules = [], []
-    for path, module in sorted(model.named_modules(), key=lambda item: item[0]):
-        if not hasattr(module, "to_quantized") or module.weight.shape[-1] % GROUP_SIZE:
-            continue
-        options = predicate(path, module)
+    for owners in _weight_owners(model):
+        name, first = owners[0]
+        options = predicate(name, first)
         if not isinstance(options, dict):
             continue
-        original = module.weight
-        module.weight = original.astype(stored_dtype)
-        packed = module.to_quantized(**options)
-        packed.set_dtype(original.dtype)
-        module.weight = mx.dequantize(packed.weight, packed.scales, packed.biases, **options)
-        errors.append(_tensor_error(f"{path}.weight", options["bits"], original, module.weight))
-        packed_modules.append((path, packed))
-    if not errors:
-        raise ValueError(
-            "No weight was chosen for quantising. A weight must be unquantised, "
-            f"with rows that are a multiple of {GROUP_SIZE} long."
-        )
-    if mx.default_device() != mx.cpu:
+        original = first.weight
+        for path, module in owners:
+            module.weight = original.astype(stored_dtype)
+            packed = module.to_quantized(**options)
+            packed.set_dtype(original.dtype)
+            module.weight = mx.dequantize(packed.weight, packed.scales, packed.biases, **options)
+            packed_modules.append((path, packed))
+        errors.append(_tensor_error(f"{name}.weight", options["bits"], original, first.weight))
+    if packed_modules and mx.default_device().type != mx.cpu:
         model.update_modules(tree_unflatten(packed_modules))
     mx.eval(model.parameters())
     return errors
+
+
+def _weight_owners(model: nn.Module) -> list[list[tuple[str, Any]]]:
+    """The modules that hold each quantisable weight. A tied one is known by its embedding."""
+    owners: dict[int, list[tuple[str, Any]]] = {}
+    for path, module in reversed(model.named_modules()):
+        if hasattr(module, "to_quantized") and module.weight.shape[-1] % GROUP_SIZE == 0:
+            holders = owners.setdefault(id(module.weight), [])
+            holders.insert(0 if isinstance(module, nn.Embedding) else len(holders), (path, module))
+    return list(owners.values())
 
 
 def _tensor_error(name: str, bits: int, original: mx.array, restored: mx.array) -> TensorError:

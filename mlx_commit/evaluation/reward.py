@@ -36,7 +36,7 @@ class RewardWeights:
 DEFAULT_WEIGHTS = RewardWeights()
 
 
-class Commit(NamedTuple):
+class CommittedToken(NamedTuple):
     position: int
     confidence: float
 
@@ -45,14 +45,14 @@ class Commit(NamedTuple):
 class RewardStep:
     """One forward pass: what it committed, and the failure budget that it claimed to keep."""
 
-    commits: Sequence[Commit] = ()
+    commits: Sequence[CommittedToken] = ()
     failure_budget: float = 0.0
     jumped: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Episode:
-    """One decode. Commits' positions index `token_ids`, which has no stop token."""
+    """One decode. Committed positions index `token_ids`, which has no stop token."""
 
     token_ids: Sequence[int]
     steps: Sequence[RewardStep]

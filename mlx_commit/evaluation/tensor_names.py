@@ -14,7 +14,8 @@ _MLP = re.compile(
 _EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|proj_out|predictions|vocab_projector)\.")
 _BARE_HEAD = re.compile(r"(output|decoder)\.(weight|bias)")
-_WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
+_WRAPPERS = re.compile(r"^((model|transformer|language_model|bert|roberta)\.)+")
+_BERT_HEAD = re.compile(r"^(cls\.predictions\.transform|lm_head)\.dense$")
 _EXPERT = re.compile(r"experts\.\d+\.(\w+)$")
 _EXPERT_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
@@ -47,9 +48,9 @@ def is_router(name: str) -> bool:
 
 
 def module_key(name: str) -> str:
-    """One name for a checkpoint's weight and for the module that mlx-lm loads it into.
+    """One name for a checkpoint's weight and for the module that it is loaded into.
 
     Loading adds or drops outer prefixes, and stacks a layer's experts into one module.
     """
-    path = _WRAPPERS.sub("", name.removesuffix(".weight"))
+    path = _BERT_HEAD.sub("head.dense", _WRAPPERS.sub("", name.removesuffix(".weight")))
     return _EXPERT.sub(lambda m: f"switch_mlp.{_EXPERT_PROJECTIONS.get(m[1], m[1])}", path)

@@ -55,8 +55,7 @@ def test_non_finite_values_are_counted():
     assert 0 < error.mean_error < 1e-3
 
 
-def test_refusals():
-    with pytest.raises(ValueError, match="multiple of 64"):
-        quantize_weights(Block(48), mlp_predicate(4), mx.float32)
+def test_what_cannot_be_quantised():
+    assert quantize_weights(Block(48), mlp_predicate(4), mx.float32) == []
     with pytest.raises(ValueError, match="cannot have 7 bits"):
         mlp_predicate(7)

@@ -2,14 +2,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_commit.evaluation.reward import Commit, Episode, RewardStep, RewardWeights, score_episode
+from mlx_commit.evaluation.reward import (
+    CommittedToken,
+    Episode,
+    RewardStep,
+    RewardWeights,
+    score_episode,
+)
 
 STEP_COMPONENTS = ("progress", "confidence", "idle", "jump_runs", "over_budget", "step_cap")
 IDLE = RewardStep()
 
 
 def step(positions, confidence=0.95, budget=0.2, jumped=False):
-    return RewardStep([Commit(position, confidence) for position in positions], budget, jumped)
+    return RewardStep(
+        [CommittedToken(position, confidence) for position in positions], budget, jumped
+    )
 
 
 def score(token_ids, steps, reference, **weights):

@@ -1,0 +1,123 @@
+"""Search the commit policy's parameters for a model and a suite.
+
+The winner is chosen on half of the prompts, reported on the other half beside the defaults, and
+written to a file that --policy reads.
+"""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlx_commit.cli import options
+from mlx_commit.cli.fill import DEFAULT_MODEL
+from mlx_commit.cli.report import print_json
+from mlx_commit.cli.suite_options import add_suite_arguments, prompts_from
+from mlx_commit.cli.tables import print_table
+from mlx_commit.cli.terminal import note
+from mlx_commit.evaluation.defaults import DEFAULT_TRIALS
+from mlx_commit.evaluation.suites import split_suite
+
+if TYPE_CHECKING:
+    from mlx_commit.evaluation.tuning import TuneReport
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--trials",
+        type=options.positive_int,
+        default=DEFAULT_TRIALS,
+        metavar="N",
+        help="how many policies to try, the defaults included (default: %(default)s)",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="picks the policies (default: 0)")
+    parser.add_argument(
+        "--output",
+        "-o",
+        default="tuned-policy.json",
+        metavar="FILE",
+        help="where to write the winner (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw tokens per pass against agreement (.png, .svg, .pdf)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    add_suite_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_outputs(args)
+    prompts = prompts_from(args)
+    split_suite(prompts)  # Refuses too small a suite before the model is fetched.
+
+    from mlx_commit.evaluation.decoders import load_model, parallel_mode
+    from mlx_commit.evaluation.tuning import sample_policies, tune
+
+    lm = load_model(args.model)
+    if parallel_mode(lm) == "draft":
+        note(
+            "A causal model commits only verified tokens, so a policy changes its passes and "
+            "never its text. Drafts usually need fewer passes than any policy."
+        )
+    policies = sample_policies(lm, args.trials, args.seed)
+    report = tune(lm, prompts, policies=policies, max_tokens=args.max_tokens, progress=True)
+    report.policy.save(args.output)
+    if args.json:
+        print_json({"model": args.model, "output": args.output, **report.to_dict()})
+    else:
+        _print_report(report)
+    note(f"Wrote the winner to {args.output}; use it with --policy.")
+    if args.plot:
+        from mlx_commit.evaluation.plot import plot_tuning
+
+        plot_tuning(report, args.plot)
+    return 0
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    options.check_writable(args.output)
+    if args.plot is not None:
+        from mlx_commit.evaluation.plot import check_plot_format
+
+        options.check_writable(args.plot)
+        check_plot_format(args.plot)
+    named = [Path(path).resolve() for path in (args.output, args.plot, args.suite) if path]
+    if len(set(named)) < len(named):
+        raise ValueError("--output, --plot and --suite must name different files")
+
+
+def _print_report(report: "TuneReport") -> None:
+    defaults, winner = report.held_out.defaults, report.held_out.winner
+    before, after = dataclasses.asdict(defaults.policy), dataclasses.asdict(winner.policy)
+    changes = [(name, before[name], after[name]) for name in before if before[name] != after[name]]
+    if changes:
+        print_table(("parameter", "defaults", "winner"), changes)
+
+    trials = (report.tuning.defaults, report.tuning.winner, defaults, winner)
+    components = [
+        # Adding zero drops the sign of -0.0.
+        (f"reward: {name}", *(f"{t.reward.components[name] + 0.0:.3f}" for t in trials))
+        for name in winner.reward.components
+    ]
+    print_table(
+        ("", "tuning: defaults", "winner", "held out: defaults", "winner"),
+        [
+            ("token match", *(f"{t.token_match:.1%}" for t in trials)),
+            ("tokens per pass", *(f"{t.tokens_per_pass:.2f}" for t in trials)),
+            *components,
+            ("reward: total", *(f"{t.reward.total:.3f}" for t in trials)),
+        ],
+    )
+    print(
+        f"Policies tried: {len(report.trials)}. "
+        f"Forward passes: {report.passes_computed} computed for {report.passes_needed} needed."
+    )
+    lead = winner.reward.total - defaults.reward.total
+    if not changes:
+        print("No policy beat the defaults on the tuning prompts.")
+    else:
+        outcome = "beats" if lead > 0 else "loses to" if lead < 0 else "ties with"
+        print(f"On the held-out prompts the winner {outcome} the defaults ({lead:+.3f}).")
