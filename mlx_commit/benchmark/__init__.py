@@ -1,0 +1,1 @@
+"""What is timed, against what, and how. It needs only MLX."""

@@ -1,0 +1,232 @@
+"""Every op as a workload: its inputs, our call, and the baseline's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+import mlx_commit as mc
+from mlx_commit.benchmark import baseline, inputs
+from mlx_commit.benchmark.inputs import POLICY, Canvas
+from mlx_commit.benchmark.timing import Call
+
+_STOPS = POLICY.stop_token_ids
+_BUDGET = POLICY.failure_budget
+_CAPPED = replace(POLICY, top_k=40, min_p=0.05)
+
+_EDITS = {"suppress_ids": (0, 2, 3), "repetition_penalty": 1.3, "recent_ids": [*range(9, 999, 50)]}
+_TRUNCATION = {"top_k": 50, "top_p": 0.95, "min_p": 0.05}
+FILTERS: dict[str, dict[str, Any]] = {
+    **{name: {name: value} for name, value in _TRUNCATION.items()},
+    "edits": _EDITS,
+    "all filters": _EDITS | _TRUNCATION,
+}
+_OPTIONS = {"": {}, "softcap": {"softcap": 30.0, "temperature": 0.8}, **FILTERS}
+
+RULES = (
+    mc.Threshold(),
+    mc.EntropyBound(),
+    mc.Factor(),
+    mc.CumulativeProduct(),
+    mc.TopK(8, by="margin"),
+    mc.DraftMatch(_STOPS, max_length=64),
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`ours` and `plain` take what `make_input` returns. Their outputs begin alike."""
+
+    name: str
+    shape: tuple[int, int]
+    make_input: Callable[[], Any]
+    ours: Callable[[Any], Any]
+    plain: Callable[[Any], Any]
+    tolerance: float = 1e-5
+    random_outputs: int = 0  # this many leading outputs are draws, and cannot be compared
+    reads_logits: bool = False
+
+    @property
+    def size(self) -> str:
+        return " x ".join(map(str, self.shape))
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.size}"
+
+    def calls(self, data: Any) -> dict[str, Call]:
+        """Ours, and the baseline eager and compiled."""
+        functions = {"ours": self.ours, "eager": self.plain, "compiled": mx.compile(self.plain)}
+        return {name: partial(function, data) for name, function in functions.items()}
+
+    def agree(self, ours: Any, plain: Any) -> bool:
+        """Integers must be equal, and floats close."""
+        pairs = list(zip(arrays_in(ours), arrays_in(plain), strict=False))[self.random_outputs :]
+        return bool(pairs) and all(self._close(*pair) for pair in pairs)
+
+    def _close(self, a: mx.array, b: mx.array) -> bool:
+        if a.shape == b.shape and mx.issubdtype(a.dtype, mx.floating):
+            return bool(mx.allclose(a, b, rtol=self.tolerance, atol=min(self.tolerance, 2e-3)))
+        return bool(mx.array_equal(a, b))
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    if isinstance(tree, mx.array):
+        return [tree]
+    return [array for branch in tree for array in arrays_in(branch)]
+
+
+def _select(c: Canvas, sampled_risk: mx.array, greedy_risk: mx.array) -> list[mx.array]:
+    decision = mc.select_commit_lengths(
+        c.stats.sampled_ids,
+        sampled_risk,
+        c.state.failure_rate,
+        c.stats.greedy_ids,
+        greedy_risk,
+        ponder_steps=c.state.ponder_steps,
+        stagnation_steps=c.state.stagnation_steps,
+        active_rows=c.active,
+        remaining_lengths=c.remaining,
+        failure_budget=_BUDGET,
+        stop_token_id=_STOPS,
+        stagnation_threshold=POLICY.stagnation_threshold,
+        min_progress=POLICY.min_progress,
+        max_ponder_steps=POLICY.max_ponder_steps,
+        valid_mask=c.valid,
+    )
+    return list(vars(decision).values())
+
+
+def _reasons(lengths: mx.array, jumps: mx.array, ids: mx.array) -> mx.array:
+    return mc.infer_commit_reason(
+        lengths, jump_rows=jumps, commit_token_ids=ids, terminal_token_ids=_STOPS
+    )
+
+
+def _chain(c: Canvas) -> list[mx.array]:
+    sampled_risk = mc.fused_commit_failure_rate(c.stats.sampled_confidence, c.stats.entropy)
+    greedy_risk = mc.fused_commit_failure_rate(c.stats.greedy_confidence, c.stats.entropy)
+    decision = _select(c, sampled_risk, greedy_risk)
+    return [*decision, _reasons(decision[1], decision[3], decision[2])]
+
+
+def _plain_step(c: Canvas) -> mc.CommitDecision:
+    return baseline.step(c.stats, c.state, c.limits, POLICY)
+
+
+_CanvasOp = Callable[[Canvas], Any]
+
+
+def _rule(rule: mc.AcceptanceRule) -> tuple[_CanvasOp, _CanvasOp]:
+    return lambda c: rule(c.proposal, c.valid), lambda c: baseline.accept(rule, c.proposal, c.valid)
+
+
+# Ours, then the baseline's.
+CANVAS_OPS: dict[str, tuple[_CanvasOp, _CanvasOp]] = {
+    "commit_step": (
+        lambda c: mc.commit_step(
+            c.stats,
+            c.state,
+            POLICY,
+            remaining_lengths=c.remaining,
+            active_rows=c.active,
+            valid_mask=c.valid,
+        ),
+        _plain_step,
+    ),
+    "drop-in ops chained": (_chain, _plain_step),
+    "fused_commit_confidence": (
+        lambda c: mc.fused_commit_confidence(
+            c.stats.sampled_confidence, c.stats.entropy, top_k=_CAPPED.top_k, min_p=_CAPPED.min_p
+        ),
+        lambda c: baseline.confidence(c.stats.sampled_confidence, c.stats.entropy, _CAPPED),
+    ),
+    "fused_commit_failure_rate": (
+        lambda c: mc.fused_commit_failure_rate(c.stats.sampled_confidence, c.stats.entropy),
+        lambda c: 1 - baseline.confidence(c.stats.sampled_confidence, c.stats.entropy, POLICY),
+    ),
+    "prefix_failure_commit_lengths": (
+        lambda c: mc.prefix_failure_commit_lengths(
+            c.sampled_risk, failure_budget=_BUDGET, valid_mask=c.valid
+        ),
+        lambda c: baseline.prefix_lengths(c.sampled_risk, c.valid, _BUDGET),
+    ),
+    "first_committed_token_lengths": (
+        lambda c: mc.first_committed_token_lengths(c.stats.sampled_ids, c.lengths, _STOPS),
+        lambda c: baseline.stop_lengths(c.stats.sampled_ids, c.lengths, _STOPS),
+    ),
+    "bounded_prefix_failure_commit_lengths": (
+        lambda c: mc.bounded_prefix_failure_commit_lengths(
+            c.stats.sampled_ids,
+            c.sampled_risk,
+            failure_budget=_BUDGET,
+            remaining_lengths=c.remaining,
+            stop_token_id=_STOPS,
+            valid_mask=c.valid,
+        ),
+        lambda c: baseline.bounded_lengths(
+            c.stats.sampled_ids, c.sampled_risk, c.remaining, c.valid, _BUDGET, _STOPS
+        ),
+    ),
+    "select_commit_lengths": (
+        lambda c: _select(c, c.sampled_risk, c.greedy_risk),
+        lambda c: baseline.select(
+            (c.stats.sampled_ids, c.stats.greedy_ids),
+            (c.sampled_risk, c.greedy_risk),
+            c.state,
+            c.limits,
+            POLICY,
+        ),
+    ),
+    "infer_commit_reason": (
+        lambda c: _reasons(c.lengths, c.jumps, c.stats.sampled_ids),
+        lambda c: baseline.reasons(c.lengths, c.jumps, c.stats.sampled_ids, _STOPS),
+    ),
+    **{type(rule).__name__: _rule(rule) for rule in RULES},
+}
+
+# Ours, of logits and a key, then the baseline's, of scores and a key.
+LOGIT_OPS: dict[str, tuple[Callable[..., Any], Callable[[mx.array, mx.array], Any]]] = {
+    "token_stats": (mc.token_stats, baseline.token_stats),
+    "token_probabilities": (
+        lambda logits, key, **options: mc.token_probabilities(
+            logits, dtype=logits.dtype, **options
+        ),
+        lambda scores, key: mx.softmax(scores, axis=-1).astype(mx.bfloat16),
+    ),
+    "top_two_margin": (
+        lambda logits, key, **options: mc.top_two_margin(logits, **options),
+        lambda scores, key: baseline.top_two_margin(scores),
+    ),
+}
+
+
+def on_canvas(op: str, batch: int, width: int) -> Workload:
+    """One of `CANVAS_OPS`."""
+    return Workload(op, (batch, width), partial(inputs.canvas, batch, width), *CANVAS_OPS[op])
+
+
+def on_logits(
+    op: str,
+    rows: int,
+    vocab: int,
+    variant: str = "",
+    *,
+    dtype: mx.Dtype = mx.bfloat16,
+    flat: bool = False,
+) -> Workload:
+    """One of `LOGIT_OPS`. A `variant` is "softcap" or one of `FILTERS`."""
+    ours, plain = LOGIT_OPS[op]
+    options = _OPTIONS[variant]
+    precision = "" if dtype == mx.bfloat16 else str(dtype).removeprefix("mlx.core.")
+    return Workload(
+        ", ".join(filter(None, [op, variant, precision, "flat" if flat else ""])),
+        (rows, vocab),
+        lambda: (inputs.logits(rows, vocab, dtype, flat), mx.random.key(0)),
+        lambda data: ours(data[0], key=data[1], **options),
+        lambda data: plain(baseline.scores(data[0], **options), data[1]),
+        tolerance=1e-2,  # the baseline's: it adds a whole vocabulary in one float32 sum
+        random_outputs=2 if op == "token_stats" else 0,
+        reads_logits=True,
+    )
