@@ -1,0 +1,90 @@
+"""Every way that an op can be run here, with a watch for work that the fallback takes over."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest import mock
+
+import mlx.core as mx
+import pytest
+
+import mlx_commit
+from mlx_commit.backends import choice, cpu, dispatch, fallback
+
+
+def labels():
+    # A missing native build still gets a label, so that its tests fail instead of vanishing.
+    native = [f"cpu-{name}" for name in getattr(cpu, "instruction_sets", tuple)() or ["missing"]]
+    gpus = [name for name in ("metal", "cuda") if getattr(mx, name).is_available()]
+    return ["fallback", *native, "cpu-eager", "metal-sim", *gpus]
+
+
+@dataclass
+class Running:
+    label: str
+    launches: list[str] = field(default_factory=list)  # the kernels dispatched so far
+    _may_fall_back: bool = False
+
+    @property
+    def name(self):
+        return self.label.partition("-")[0]
+
+    @property
+    def fused(self):
+        return self.name != "fallback"
+
+    @property
+    def simulated(self):
+        return self.label == "metal-sim"
+
+    @property
+    def eager(self):
+        return self.label == "cpu-eager"
+
+    @contextmanager
+    def rare_form(self, is_rare=True):
+        """Let the fallback serve the calls inside."""
+        with mock.patch.object(self, "_may_fall_back", is_rare):
+            yield
+
+    def traced(self):
+        """For calls under compile, vmap or grad, which the eager path leaves to the fallback."""
+        return self.rare_form(self.eager)
+
+    def fall_back(self, kernel, inputs, *arguments):
+        if self.fused and inputs[0].size and not self._may_fall_back:
+            pytest.fail(f"The fallback served {kernel.name} in place of {self.label}.")
+        self.launches.append(kernel.name)
+        return fallback.launch(kernel, inputs, *arguments)
+
+    def counting(self, launch):
+        def counted(kernel, *arguments):
+            outputs = launch(kernel, *arguments)
+            if outputs is not None:
+                self.launches.append(kernel.name)
+            return outputs
+
+        return counted
+
+
+@contextmanager
+def running(label):
+    state = Running(label)
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        enter(mx.stream(mx.gpu if label in ("metal", "cuda") else mx.cpu))
+        if state.simulated:
+            from tests.gpu.simulated import simulated_metal
+
+            enter(simulated_metal())
+        elif state.eager:
+            enter(mock.patch.dict(choice.BACKENDS, cpu=cpu.CpuBackend(lazy=False)))
+        enter(mlx_commit.use_backend(state.name))
+        if state.name == "cpu" and not state.eager:
+            enter(cpu.use_instruction_set(label.removeprefix("cpu-")))
+        if state.fused:
+            fused = choice.BACKENDS[state.name]
+            enter(mock.patch.object(fused, "launch", state.counting(fused.launch)))
+        # Only dispatch is watched: gradient rules and first-use checks call the fallback by right.
+        enter(mock.patch.object(dispatch, "fallback", SimpleNamespace(launch=state.fall_back)))
+        yield state
