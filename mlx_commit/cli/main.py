@@ -3,12 +3,11 @@
 import argparse
 import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from mlx_commit import __version__, cli
+from mlx_commit import __version__
 from mlx_commit.cli.terminal import note
 
 _PROGRAM = "mlx-commit"
@@ -21,14 +20,11 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
     parser = _Parser(prog=_PROGRAM, description=__doc__)
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    present = {module.name for module in pkgutil.iter_modules(cli.__path__)}
-    for name in _COMMANDS:
-        if name not in present:
-            continue
+    for name in names:
         module = importlib.import_module(f"mlx_commit.cli.{name}")
         description = module.__doc__ or ""
         command = commands.add_parser(
@@ -41,7 +37,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. What a user can fix is reported in one line."""
-    args = build_parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    # Only the help needs every command's module.
+    args = build_parser(argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS).parse_args(argv)
     # The hosts' advice, such as that PyTorch is missing, does not apply to us.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

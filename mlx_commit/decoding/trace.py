@@ -12,7 +12,7 @@ from mlx_commit.decoding.results import Result, Step
 TokenText = Callable[[Sequence[int]], str]
 
 _MAX_LABELLED_POSITIONS = 24  # past this, cells shrink to squares so that the shape shows
-_MAX_TITLE_LENGTH = 200
+_MAX_TITLE_LENGTH = 400
 _STOPS = {"stop": "end token", "length": "last position", "loop": "loop guard"}
 
 
@@ -25,6 +25,11 @@ def write_trace(
     labels = {token: html.escape(repr(token_text([token]))[1:-1]) for token in token_ids}
     if len(title) > _MAX_TITLE_LENGTH:
         title = title[:_MAX_TITLE_LENGTH] + "\N{HORIZONTAL ELLIPSIS}"
+    fixed: set[int] = set()
+    rows = []
+    for step in result.steps:
+        fixed.update(step.start + offset for offset in step.accepted)
+        rows.append(_step_row(step, labels, fixed))
     template = resources.files(__package__).joinpath("trace.html").read_text("utf-8")
     page = Template(template).substitute(
         title=html.escape(title),
@@ -32,13 +37,15 @@ def write_trace(
         tokens=len(result.token_ids),
         passes=result.forward_passes,
         layout="labelled" if positions <= _MAX_LABELLED_POSITIONS else "compact",
-        steps="\n".join(_step_row(step, labels) for step in result.steps),
+        steps="\n".join(rows),
     )
     Path(path).write_text(page, encoding="utf-8", errors="replace")
 
 
-def _step_row(step: Step, labels: dict[int, str]) -> str:
-    cells = [_cell(step, offset, labels[token]) for offset, token in enumerate(step.proposal)]
+def _step_row(step: Step, labels: dict[int, str], fixed: set[int]) -> str:
+    cells = [
+        _cell(step, offset, labels[token], fixed) for offset, token in enumerate(step.proposal)
+    ]
     cells.insert(step.length, '<span class="frontier"></span>')
     if step.stop_reason:
         cells.append(f'<span class="stop">{_STOPS[step.stop_reason]}</span>')
@@ -49,13 +56,14 @@ def _step_row(step: Step, labels: dict[int, str]) -> str:
     )
 
 
-def _cell(step: Step, offset: int, label: str) -> str:
+def _cell(step: Step, offset: int, label: str, fixed: set[int]) -> str:
     confidence = step.confidence[offset]
-    state = "committed" if offset < step.length else "fixed" if offset in step.accepted else "open"
+    position = step.start + offset
+    state = "committed" if offset < step.length else "fixed" if position in fixed else "open"
     shade, chance = (
         (0.0, "unusable") if math.isnan(confidence) else (confidence, f"{confidence:.1%}")
     )
     return (
         f'<span class="cell {state}" style="--p:{shade:.2f}" '
-        f'data-about="position {step.start + offset + 1}, {chance}, {state}">{label}</span>'
+        f'data-about="position {position + 1}, {chance}, {state}">{label}</span>'
     )

@@ -4,7 +4,10 @@ import re
 from typing import Any
 
 import mlx.core as mx
-from mlx import nn
+from mlx.nn.layers.activations import gelu
+from mlx.nn.layers.base import Module
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.normalization import LayerNorm
 from mlx_vlm.models.bert import bert
 from mlx_vlm.models.modernbert import modernbert
 from mlx_vlm.models.xlm_roberta import xlm_roberta
@@ -27,19 +30,19 @@ _RENAMES = {
 _UNUSED = re.compile(r"pooler|seq_relationship|position_ids")
 
 
-class _BertHead(nn.Module):
+class _BertHead(Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         if config.hidden_act != "gelu":
             raise ValueError(f"only the gelu activation is supported, not {config.hidden_act}")
-        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
-        self.norm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+        self.dense = Linear(config.hidden_size, config.hidden_size)
+        self.norm = LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
     def __call__(self, hidden: mx.array) -> mx.array:
-        return self.norm(nn.gelu(self.dense(hidden)))
+        return self.norm(gelu(self.dense(hidden)))
 
 
-class MaskedEncoder(nn.Module):
+class MaskedEncoder(Module):
     """An encoder, its prediction head and the output projection, named as in ModernBERT."""
 
     def __init__(self, config: dict[str, Any], weights: dict[str, mx.array]) -> None:
@@ -54,9 +57,9 @@ class MaskedEncoder(nn.Module):
         table = "tok_embeddings" if is_modern else "word_embeddings"
         embedding = f"model.embeddings.{table}.weight"
         # The two are tied, and a checkpoint may hold either.
-        weights.setdefault("decoder.weight", weights.get(embedding))
-        weights.setdefault(embedding, weights["decoder.weight"])
-        self.decoder = nn.Linear(
+        tied = weights[embedding if embedding in weights else "decoder.weight"]
+        weights = {embedding: tied, "decoder.weight": tied} | weights
+        self.decoder = Linear(
             settings.hidden_size, settings.vocab_size, bias="decoder.bias" in weights
         )
         self.load_weights(list(weights.items()))

@@ -1,6 +1,7 @@
 """Find a model by hub name or folder, and tell what kind it is before fetching its weights."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ _FILES = [
     "merges.txt",
     "vocab.*",
 ]
+_BLOCK_DIFFUSION = ("llada2_moe", "nemotron_labs_diffusion")
 _USES: dict[Kind, str] = {
     "masked": "a masked language model (see `mlx-commit fill`)",
     "causal": "a causal language model (see `mlx-commit generate`)",
@@ -56,8 +58,8 @@ def model_kind(config: dict[str, Any]) -> Kind | None:
         return "diffusion"
     if "ForMaskedLM" in architectures:
         return "masked"
-    if config.get("mask_token_id") is not None or config["model_type"] == "llada2_moe":
-        return None  # block diffusion, which mlx-vlm's own loops serve through `patch`
+    if config["model_type"] in _BLOCK_DIFFUSION:
+        return None
     if not architectures or "ForCausalLM" in architectures or "LMHeadModel" in architectures:
         return "causal"
     return "causal" if "text_config" in config and "Generation" in architectures else None
@@ -69,6 +71,10 @@ def require_kind(name: str | Path, *kinds: Kind) -> tuple[Kind, dict[str, Any]]:
     kind = model_kind(config)
     if kind is not None and kind in kinds:
         return kind, config
+    if config["model_type"] in _BLOCK_DIFFUSION:
+        raise ValueError(
+            f"{name} has a loop of its own in mlx-vlm; see mlx_commit.patch() for that"
+        )
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     found = _USES[kind] if kind else f"a {architecture}, which is not supported"
     raise ValueError(f"{name} is {found}; this needs a {' or '.join(kinds)} model")
@@ -79,7 +85,7 @@ def model_folder(name: str | Path) -> Path:
     folder = Path(name).expanduser()
     read_config(name)
     if not folder.exists():
-        folder = Path(snapshot_download(str(name), allow_patterns=_FILES))
+        folder = _download(str(name))
     if not any(folder.glob("*.safetensors")):
         raise ValueError(f"{name} has no weights in the safetensors format")
     return folder
@@ -93,7 +99,7 @@ def loading(name: str | Path) -> Iterator[None]:
     except ImportError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0].rstrip(": ")
         raise ValueError(f"cannot load {name}: {type(error).__name__}: {cause}") from error
 
 
@@ -119,6 +125,16 @@ def prepare_weights(module: Any) -> Any:
     return module
 
 
+def _download(name: str) -> Path:
+    # The hub draws a progress bar even with nothing to fetch, so look in its cache first.
+    with contextlib.suppress(OSError):
+        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+        if any(folder.glob("*.safetensors")) and any(folder.glob("tokenizer*")):
+            return folder
+    return Path(snapshot_download(name, allow_patterns=_FILES))
+
+
+@functools.cache
 def _download_config(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, "config.json"))

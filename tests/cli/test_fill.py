@@ -1,0 +1,71 @@
+import pytest
+
+from mlx_commit import active_backend
+from mlx_commit.integrations import masked
+from tests.cli.running import run
+from tests.integrations.saved_models import modernbert, save_llama
+
+SENTENCE = "The capital [MASK] France is [MASK]."
+
+
+@pytest.fixture
+def lm(monkeypatch):
+    """The default model, loaded once for all tests."""
+    monkeypatch.setattr(masked, "load_masked", lambda name: modernbert())
+    return modernbert()
+
+
+@pytest.mark.models
+def test_the_text_and_the_reasons(lm, capsys, tmp_path):
+    outcome = run(capsys, "fill", SENTENCE, "--trace", tmp_path / "trace.html")
+    text, _, step, *_ = outcome.out.splitlines()
+    assert (outcome.status, text) == (0, "The capital of France is Paris.")
+    assert step == "step 1: hole 1 'of' (99.8%), hole 2 'Paris' (95.6%): within the failure budget"
+    assert "> Paris</span>" in (tmp_path / "trace.html").read_text()
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("flags", "reasons"),
+    [(("--failure-budget", "0.0001"), ["jump"]), (("--rule", "top-k"), ["rule", "rule"])],
+)
+def test_json(lm, capsys, flags, reasons):
+    output = run(capsys, "fill", SENTENCE, "--json", *flags).json()
+    assert output["text"] == "The capital of France is Paris."
+    assert (output["backend"], output["forward_passes"]) == (active_backend(), len(reasons))
+    assert [step["reason"] for step in output["steps"]] == reasons
+    tokens = [token for step in output["steps"] for token in step["tokens"]]
+    assert [(token["hole"], token["text"]) for token in tokens] == [(1, " of"), (2, " Paris")]
+
+
+@pytest.mark.models
+def test_too_long_a_text(lm, capsys):
+    message = run(capsys, "fill", "a " * 9000 + "[MASK]").error()
+    assert "9003 tokens" in message
+    assert "8192" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("no holes",), "no mask"),
+        (("",), "no mask"),
+        (("caf\udce9 [MASK]",), "not valid UTF-8"),
+        ((SENTENCE, "--model", "./no/such/folder"), "neither a folder nor a hub name"),
+        ((SENTENCE, "--trace", "no/such/trace.html"), "there is no folder no/such"),
+        ((SENTENCE, "--trace", "."), "it is a folder"),
+        ((SENTENCE, "--policy", "no-such-policy.json"), "no-such-policy.json"),
+        ((SENTENCE, "--failure-budget", "0"), "failure_budget"),
+        ((SENTENCE, "--top-p", "0"), "top_p"),
+        ((SENTENCE, "--rule", "best"), "unknown rule 'best'"),
+        ((SENTENCE, "--rule", "top-k:1.5"), "top-k:1.5"),
+        ((SENTENCE, "--rule", "factor", "--failure-budget", "1"), "--rule replaces the policy"),
+    ],
+)
+def test_bad_input_is_one_line(capsys, arguments, message):
+    assert message in run(capsys, "fill", *arguments).error()
+
+
+def test_a_model_of_another_kind(capsys, tmp_path):
+    outcome = run(capsys, "fill", SENTENCE, "--model", save_llama(tmp_path))
+    assert "is a causal language model" in outcome.error()

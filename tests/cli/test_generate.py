@@ -1,0 +1,113 @@
+import json
+
+import mlx_lm
+import pytest
+
+from mlx_commit.integrations import causal, masked
+from tests.cli.running import run
+from tests.integrations import saved_models
+
+PROMPT = "<5> <9> <20> <5> <9> <33> <5>"
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return saved_models.save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def generate(llama, capsys):
+    return lambda *flags: run(capsys, "generate", PROMPT, "--model", llama, "-m", 12, *flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ((), "draft"),
+        (("--mode", "greedy"), "greedy"),
+        (("--mode", "canvas"), "canvas"),
+        (("--failure-budget", 1), "canvas"),
+        (("--rule", "threshold"), "canvas"),
+    ],
+)
+def test_every_mode_writes_mlx_lms_text(generate, llama, flags, mode):
+    output = generate("--json", *flags).json()
+    assert output["text"] == mlx_lm.generate(*mlx_lm.load(str(llama)), PROMPT, max_tokens=12)
+    assert (output["mode"], output["stop_reason"], output["idle_passes"]) == (mode, "length", 0)
+    assert output["tokens_per_pass"] == 12 / output["forward_passes"]
+    assert min(output["model_seconds"], output["ops_seconds"]) > 0
+
+
+def test_the_text_and_the_figures_go_apart(generate, tmp_path):
+    outcome = generate("--trace", tmp_path / "trace.html")
+    assert outcome.out == generate("--json").json()["text"] + "\n"
+    for phrase in ("the token limit", "tokens per pass", "0 idle", "0% jumps", "in the model"):
+        assert phrase in outcome.err
+    assert 'class="frontier"' in (tmp_path / "trace.html").read_text()
+
+
+def test_an_extra_end_token_stops_and_is_not_printed(generate):
+    words = generate("--json").json()["text"].split()
+    output = generate("--json", "--extra-eos-token", words[3]).json()
+    assert (output["text"].split(), output["stop_reason"]) == (
+        words[: words.index(words[3])],
+        "stop",
+    )
+
+
+def test_a_seed_repeats_a_sample(generate):
+    texts = [generate("--json", "--temp", 1, "--seed", seed).json()["text"] for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_ctrl_c_keeps_the_text(generate, monkeypatch):
+    words, forward = generate("--json").json()["text"].split(), causal.CachedModel.__call__
+
+    def interrupted(self, token_ids, count):
+        if len(token_ids) == len(PROMPT.split()) + 3:
+            raise KeyboardInterrupt
+        return forward(self, token_ids, count)
+
+    monkeypatch.setattr(causal.CachedModel, "__call__", interrupted)
+    outcome = generate("--json", "--mode", "greedy")
+    output = json.loads(outcome.out)
+    assert (outcome.status, output["text"].split(), output["stop_reason"]) == (130, words[:3], None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((" ",), "the prompt is empty"),
+        (("<5> " * 50,), "has 50 tokens and the model's context holds 48"),
+        ((PROMPT, "--max-tokens", "0"), "at least 1"),
+        ((PROMPT, "--temp", "-1"), "temperature"),
+        ((PROMPT, "--mode", "draft", "--rule", "factor"), "need --mode canvas"),
+        ((PROMPT, "--system-prompt", "Be brief."), "needs a chat template"),
+        ((PROMPT, "--extra-eos-token", "<5> <6>"), "is 2 tokens"),
+    ],
+)
+def test_bad_input_is_one_line(llama, capsys, arguments, message):
+    assert message in run(capsys, "generate", *arguments, "--model", llama).error()
+
+
+def test_a_sliding_cache_gets_no_drafts(capsys, tmp_path):
+    command = ("generate", PROMPT, "--model", saved_models.save_sliding_llama(tmp_path), "-m", 4)
+    assert run(capsys, *command, "--json").json()["mode"] == "greedy"
+    assert "use --mode greedy" in run(capsys, *command, "--mode", "draft").error()
+
+
+def test_diffusion_gemma_from_a_folder(capsys, tmp_path):
+    command = ("generate", PROMPT, "--model", saved_models.save_diffusion_gemma(tmp_path))
+    output = run(capsys, *command, "-m", 12, "--max-repeats", 0, "--json").json()
+    assert (output["mode"], len(output["text"].split())) == ("canvas", 12)
+    assert "needs a causal model" in run(capsys, *command, "--mode", "greedy").error()
+    assert "past the model's canvas of 8" in run(capsys, *command, "--width", 9).error()
+
+
+@pytest.mark.models
+def test_a_masked_model_continues_on_a_canvas_of_masks(capsys, monkeypatch):
+    monkeypatch.setattr(masked, "load_masked", lambda name: saved_models.modernbert())
+    command = ("generate", "The capital of France is", "--model", saved_models.MODERNBERT)
+    saved_models.modernbert()
+    output = run(capsys, *command, "-m", 2, "--json").json()
+    assert (output["mode"], output["text"]) == ("canvas", " Paris.")

@@ -1,0 +1,61 @@
+import re
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_audio.stt.models.whisper import audio, whisper
+
+from mlx_commit.integrations.audio import SAMPLE_RATE
+from mlx_commit.integrations.whisper import AudioDecoder, load_whisper
+from tests.integrations.saved_models import WHISPER
+from tests.integrations.speech import speak
+from tests.requirements import require_model
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return load_whisper(require_model(WHISPER))
+
+
+def test_the_cache_matches_a_full_pass_and_cross_attention_runs_once():
+    module = whisper.Model(whisper.ModelDimensions(80, 1500, 8, 1, 1, 20, 16, 8, 1, 1), mx.float32)
+    module.decoder.positional_embedding = mx.random.normal((16, 8), key=mx.random.key(0))
+    samples = np.sin(np.arange(8000, dtype=np.float32))
+    mel = audio.log_mel_spectrogram(audio.pad_or_trim(mx.array(samples)))[None]
+    calls = [((1, 2, 3), 1), ((1, 2, 3, 4, 5), 2), ((1, 2, 3, 9), 1), ((7, 8), 2)]
+    expected = [module(mel, mx.array([token_ids]))[0, -count:] for token_ids, count in calls]
+
+    attention, projections = module.decoder.blocks[0].cross_attn, []
+    project = attention.key
+    attention.key = lambda features: projections.append(features) or project(features)
+    decoder = AudioDecoder(module, samples)
+    for arguments, logits in zip(calls, expected, strict=True):
+        assert mx.allclose(decoder(*arguments), logits, atol=1e-4)
+    assert len(projections) == 1
+
+
+@pytest.mark.models
+def test_words_across_the_30_second_mark_survive(tiny, tmp_path):
+    first = speak("Good morning, how are you today?", tmp_path / "first.wav")
+    second = speak("Please open the door and close the window.", tmp_path / "second.wav")
+    gap = np.zeros(int(28.8 * SAMPLE_RATE) - len(first), np.float32)
+    segments = list(tiny.transcribe(np.concatenate([first, gap, second])))
+    assert [" ".join(re.findall(r"\w+", segment.text.lower())) for segment in segments] == [
+        "good morning how are you today",
+        "please open the door and close the window",
+    ]
+    assert {(segment.language, segment.stop_reason) for segment in segments} == {("en", "stop")}
+
+
+@pytest.mark.models
+def test_silence_and_hiss_give_no_words(tiny):
+    silent = list(tiny.transcribe(np.zeros(40 * SAMPLE_RATE, np.float32)))
+    assert [(segment.text, segment.forward_passes) for segment in silent] == [("", 0)] * 2
+    hiss = np.random.default_rng(0).normal(0, 0.01, 5 * SAMPLE_RATE).astype(np.float32)
+    assert [(part.text, part.stop_reason) for part in tiny.transcribe(hiss)] == [("", "silence")]
+
+
+@pytest.mark.models
+def test_an_unknown_language_lists_the_known(tiny):
+    with pytest.raises(ValueError, match=r"unknown language 'english'.* en, "):
+        next(tiny.transcribe(np.zeros(1, np.float32), language="english"))
