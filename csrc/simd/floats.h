@@ -1,0 +1,101 @@
+// Reading and writing the 16-bit float formats.
+#pragma once
+
+#include "vector.h"
+
+namespace mlx_commit::MLX_COMMIT_ISA {
+
+struct Half {
+  uint16_t bits;
+};
+struct Bfloat {
+  uint16_t bits;
+};
+
+ALWAYS_INLINE float to_float(float value) {
+  return value;
+}
+ALWAYS_INLINE float to_float(Bfloat value) {
+  return bit_cast<float>(uint32_t{value.bits} << 16);
+}
+
+// Written so that it serves both one value and a vector of them.
+template <typename Result, typename Bits>
+ALWAYS_INLINE Result half_bits_to_float(Bits bits) {
+  const Bits magnitude = (bits & 0x7fffu) << 13;
+  const Bits finite = bit_cast<Bits>(bit_cast<Result>(magnitude) * 0x1p112f);
+  const Bits widened = magnitude >= (0x7c00u << 13) ? magnitude | 0x7f800000u : finite;
+  return bit_cast<Result>(widened | (bits & 0x8000u) << 16);
+}
+
+ALWAYS_INLINE float to_float(Half value) {
+  return half_bits_to_float<float>(uint32_t{value.bits});
+}
+
+ALWAYS_INLINE Words load_widened(const void* from) {
+#if USE_AVX512
+  return bit_cast<Words>(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+#elif USE_AVX2
+  return bit_cast<Words>(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+#elif USE_NEON
+  return vmovl_u16(load<uint16x4_t>(from));
+#else
+  return __builtin_convertvector(load<Vector<uint16_t> >(from), Words);
+#endif
+}
+
+ALWAYS_INLINE Floats load_floats(const float* from) {
+  return load<Floats>(from);
+}
+
+ALWAYS_INLINE Floats load_floats(const Bfloat* from) {
+  return bit_cast<Floats>(load_widened(from) << 16);
+}
+
+ALWAYS_INLINE Floats load_floats(const Half* from) {
+#if USE_AVX512
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif USE_AVX2
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif USE_NEON
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  return half_bits_to_float<Floats>(load_widened(from));
+#endif
+}
+
+struct Pair {
+  Floats first, second;
+};
+
+// Two vectors' worth of values, in any order.
+template <typename T>
+ALWAYS_INLINE Pair load_unordered(const T* from) {
+  return {load_floats(from), load_floats(from + kLanes)};
+}
+
+ALWAYS_INLINE Pair load_unordered(const Bfloat* from) {
+  const Words words = load<Words>(from);
+  return {bit_cast<Floats>(words << 16), bit_cast<Floats>(words & 0xffff0000u)};
+}
+
+// The stores round to nearest even. They take values from 0 to 1, and the default NaN.
+ALWAYS_INLINE void store_probabilities(float* to, Floats p) {
+  store(to, p);
+}
+
+ALWAYS_INLINE void store_probabilities(Bfloat* to, Floats p) {
+  const Words bits = bit_cast<Words>(p);
+  store(to, __builtin_convertvector((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, Vector<uint16_t>));
+}
+
+ALWAYS_INLINE void store_probabilities(Half* to, Floats p) {
+  const Words bits = bit_cast<Words>(p);
+  const Words normal = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
+  // The last bit of 0.5 is worth 2^-24, which is the step between subnormal halves.
+  const Words subnormal = bit_cast<Words>(p + 0.5f) - bit_cast<uint32_t>(0.5f);
+  const Words half = is_nan(p) ? Words{} + 0x7e00u : p < 0x1p-14f ? subnormal : normal;
+  store(to, __builtin_convertvector(half, Vector<uint16_t>));
+}
+
+}  // namespace mlx_commit::MLX_COMMIT_ISA

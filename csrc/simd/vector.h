@@ -1,0 +1,192 @@
+// Vectors as wide as the instruction set that this folder is being compiled for.
+//
+// Everything here lives in a namespace of that set's own, and uses no inline code from the standard
+// library: the linker keeps one copy of a shared function, and it might keep the AVX-512 one.
+#pragma once
+
+#include <float.h>
+#include <stdint.h>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
+namespace mlx_commit::MLX_COMMIT_ISA {
+
+// The width can be set apart from the instructions, so that any machine can test the widest logic.
+#if defined(MLX_COMMIT_LANES)
+constexpr int kLanes = MLX_COMMIT_LANES;
+#elif defined(__AVX512F__)
+#define USE_AVX512 1
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+#define USE_AVX2 1
+constexpr int kLanes = 8;
+#elif defined(__aarch64__)
+#define USE_NEON 1
+constexpr int kLanes = 4;
+#else
+#define USE_SSE2 __SSE2__
+constexpr int kLanes = 4;
+#endif
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kNan = __builtin_nanf("");
+
+template <typename T, int kCount>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kCount * sizeof(T))));
+};
+template <typename T, int kCount = kLanes>
+using Vector = typename VectorOf<T, kCount>::type;
+
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;  // also the masks that comparisons give
+using Words = Vector<uint32_t>;
+
+template <typename To, typename From>
+ALWAYS_INLINE To bit_cast(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+template <typename V>
+ALWAYS_INLINE V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof(V));
+  return value;
+}
+
+template <typename V>
+ALWAYS_INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof(V));
+}
+
+ALWAYS_INLINE Floats splat(float value) {
+  return value - Floats{};
+}
+
+// Both give their second argument if either is NaN.
+template <typename T>
+ALWAYS_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+template <typename T>
+ALWAYS_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+ALWAYS_INLINE auto is_nan(T value) {
+  return value != value;
+}
+
+ALWAYS_INLINE Floats abs(Floats x) {
+  return bit_cast<Floats>(bit_cast<Ints>(x) & INT32_MAX);
+}
+
+ALWAYS_INLINE Floats zero_unless(Ints mask, Floats x) {
+  return bit_cast<Floats>(bit_cast<Ints>(x) & mask);
+}
+
+// The compiler is told not to fuse by itself, so that a formula rounds alike wherever it is
+// inlined.
+ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if USE_AVX512
+  return _mm512_fmadd_ps(a, b, c);
+#elif USE_AVX2
+  return _mm256_fmadd_ps(a, b, c);
+#elif USE_NEON
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Folds the lanes of a vector pairwise.
+template <typename V, typename Combine>
+ALWAYS_INLINE auto reduce(V value, Combine combine) {
+  auto first = value[0];
+  using T = decltype(first);
+  constexpr int kCount = sizeof(V) / sizeof(T);
+  if constexpr (kCount == 2) {
+    return combine(first, T(value[1]));
+  } else {
+    struct Halves {
+      Vector<T, kCount / 2> low, high;
+    };
+    const auto halves = bit_cast<Halves>(value);
+    return reduce(combine(halves.low, halves.high), combine);
+  }
+}
+
+template <typename V>
+ALWAYS_INLINE auto reduce_sum(V value) {
+  return reduce(value, [](auto a, auto b) { return a + b; });
+}
+template <typename V>
+ALWAYS_INLINE auto reduce_max(V value) {
+  return reduce(value, [](auto a, auto b) { return max(a, b); });
+}
+template <typename V>
+ALWAYS_INLINE auto reduce_min(V value) {
+  return reduce(value, [](auto a, auto b) { return min(a, b); });
+}
+
+ALWAYS_INLINE bool any(Ints mask) {
+#if USE_AVX512
+  return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+#elif USE_AVX2
+  return _mm256_movemask_ps(bit_cast<Floats>(mask));
+#elif USE_SSE2
+  return _mm_movemask_ps(bit_cast<Floats>(mask));
+#elif USE_NEON
+  return vmaxvq_u32(bit_cast<Words>(mask));
+#else
+  return reduce_min(mask);
+#endif
+}
+
+#if USE_AVX2
+// For each mask, the indices of its set bits.
+struct Permutations {
+  uint8_t of[256][8] = {};
+  constexpr Permutations() {
+    for (int mask = 0; mask < 256; ++mask) {
+      for (int lane = 0, count = 0; lane < 8; ++lane) {
+        if (mask >> lane & 1) {
+          of[mask][count++] = lane;
+        }
+      }
+    }
+  }
+};
+inline constexpr Permutations kPermutations;
+#endif
+
+// Appends the lanes under the mask and returns the new end. It may write a whole vector.
+ALWAYS_INLINE float* append_if(Ints mask, Floats x, float* end) {
+#if USE_AVX512
+  const __mmask16 bits = _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+  _mm512_storeu_ps(end, _mm512_maskz_compress_ps(bits, x));
+  return end + __builtin_popcount(bits);
+#elif USE_AVX2
+  const unsigned bits = _mm256_movemask_ps(bit_cast<Floats>(mask));
+  const __m128i lanes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(kPermutations.of[bits]));
+  _mm256_storeu_ps(end, _mm256_permutevar8x32_ps(x, _mm256_cvtepu8_epi32(lanes)));
+  return end + __builtin_popcount(bits);
+#else
+  if (any(mask)) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      *end = x[lane];
+      end -= mask[lane];
+    }
+  }
+  return end;
+#endif
+}
+
+}  // namespace mlx_commit::MLX_COMMIT_ISA
