@@ -10,13 +10,20 @@ import pytest
 
 import mlx_commit
 from mlx_commit.backends import choice, cpu, dispatch, fallback
+from tests.native import served
 
 
-def labels():
+def labels_by_kind():
     # A missing native build still gets a label, so that its tests fail instead of vanishing.
-    native = [f"cpu-{name}" for name in getattr(cpu, "instruction_sets", tuple)() or ["missing"]]
-    gpus = [name for name in ("metal", "cuda") if getattr(mx, name).is_available()]
-    return ["fallback", *native, "cpu-eager", "metal-sim", *gpus]
+    instruction_sets = cpu.instruction_sets() or ["missing"]
+    return {
+        "fallback": ["fallback"],
+        "native": [f"cpu-{name}" for name in instruction_sets],
+        "eager": ["cpu-eager"],
+        "served": [f"cpu-served-{build}" for build in served.BUILDS],
+        "simulated": ["metal-sim"],
+        "gpu": [name for name in ("metal", "cuda") if getattr(mx, name).is_available()],
+    }
 
 
 @dataclass
@@ -39,7 +46,7 @@ class Running:
 
     @property
     def eager(self):
-        return self.label == "cpu-eager"
+        return self.label.startswith(("cpu-eager", "cpu-served"))
 
     @contextmanager
     def rare_form(self, is_rare=True):
@@ -77,6 +84,9 @@ def running(label):
             from tests.gpu.simulated import simulated_metal
 
             enter(simulated_metal())
+        elif label.startswith("cpu-served"):
+            backend = served.served_backend(label.removeprefix("cpu-served-"))
+            enter(mock.patch.dict(choice.BACKENDS, cpu=backend))
         elif state.eager:
             enter(mock.patch.dict(choice.BACKENDS, cpu=cpu.CpuBackend(lazy=False)))
         enter(mlx_commit.use_backend(state.name))

@@ -1,0 +1,124 @@
+"""How ops run: launches, laziness, streams, threads and memory."""
+
+import io
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import pytest
+
+import mlx_commit
+from mlx_commit import token_stats, use_backend
+
+from .arrays import assert_same, to_numpy
+from .catalogue import OPS, each_op
+from .logits import LARGE_VOCAB, assert_describes, assert_possible, expected_for, varied_logits
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+# Nodes that only describe memory or carry a transform's rules.
+BOOKKEEPING = {"Broadcast", "CustomTransforms", "ExpandDims", "Flatten", "Reshape", "Squeeze"}
+SOFTMAX_OPS = ("token_stats", "filtered_stats", "probabilities", "margin")
+
+
+def primitives(*arrays):
+    """The names of the primitives that evaluating ``arrays`` would run."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *arrays)
+    return re.findall(r'label ="([^"]+)", shape=rectangle', graph.getvalue())
+
+
+@each_op
+def test_an_op_is_dispatched_once(backend, op):
+    op(*op.inputs())
+    assert len(backend.launches) == op.launches
+
+
+@pytest.mark.only_on("native", "simulated", "gpu")
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_is_one_compute_primitive(name):
+    op = OPS[name]
+    kernels = [node for node in primitives(*op(*op.inputs())) if node not in BOOKKEEPING]
+    # A GPU reduces a long row in two kernels: its tiles, and then their summaries.
+    assert op.launches <= len(kernels) <= op.launches * (2 if name in SOFTMAX_OPS else 1), kernels
+
+
+@each_op
+@pytest.mark.only_on("fallback", "native", "simulated", "gpu")
+def test_an_op_evaluates_nothing(op):
+    pending = [mx.maximum(x, x) for x in op.inputs()]
+    outputs = op(*pending)
+    assert all(primitives(x) for x in (*pending, *outputs))
+
+
+@each_op
+def test_an_op_on_another_stream_waits_for_its_inputs(op):
+    inputs = op.inputs()
+    delay = mx.exp(mx.zeros(100_000)).sum()
+    late = [mx.where(delay > 0, x, mx.zeros_like(x)) for x in inputs]
+    assert_same(op(*late, stream=mx.new_stream(mx.default_device())), op(*inputs))
+
+
+def test_ops_from_several_threads(backend):
+    device, ops = mx.default_device(), list(OPS.values())
+    # Large enough that the native backend shares it among its own threads.
+    shape = (16, LARGE_VOCAB // 4) if backend.name == "cpu" else (8, 77)
+
+    def work(seed):
+        with mx.stream(mx.new_stream(device)), use_backend(backend.name):
+            key = mx.random.key(seed)
+            logits = mx.broadcast_to(mx.random.normal(shape[1:], key=key), shape)
+            outputs = [x for op in ops[seed::4] for x in op(*op.inputs(seed))]
+            return [to_numpy(x).tobytes() for x in (*outputs, *token_stats(logits, key=key))]
+
+    expected = [work(seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, [0, 1, 2, 3] * 2)) == expected * 2
+
+
+@pytest.mark.only_on("native", "eager", "gpu")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"softcap": 30.0}, {"top_k": 50, "top_p": 0.9, "suppress_ids": [1]}],
+    ids=["plain", "softcap", "filters"],
+)
+def test_extra_memory_is_under_two_percent_of_the_logits(options):
+    row = varied_logits(LARGE_VOCAB, mx.bfloat16, ["normal"])
+    logits, key = mx.contiguous(mx.broadcast_to(row, (8, 4, LARGE_VOCAB))), mx.random.key(0)
+    for view in (logits, logits[:, -1], logits[::2, 1:], logits[..., :-3].swapaxes(0, 1)):
+        mx.eval(view, token_stats(view, key=key, **options))  # A first use may check the kernel.
+        mx.synchronize()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        mx.eval(token_stats(view, key=key, **options))
+        assert mx.get_peak_memory() - before < 0.02 * view.nbytes
+
+
+@pytest.mark.only_on("native", "eager", "gpu")
+@pytest.mark.skipif(
+    os.environ.get("MLX_COMMIT_TEST_HUGE") != "1", reason="takes 4.4 GB: set MLX_COMMIT_TEST_HUGE=1"
+)
+def test_rows_past_two_to_the_31_elements():
+    rows = varied_logits(LARGE_VOCAB, mx.bfloat16, ["normal", "peaked", "rising"])
+    filler = mx.broadcast_to(rows[0], (33 * 256 - 2, LARGE_VOCAB))
+    logits = mx.concatenate([filler, rows[1:]]).reshape(33, 256, LARGE_VOCAB)
+    key = mx.random.key(0)
+    for options in ({}, {"top_k": 1}):
+        expected = expected_for(rows, **options)
+        whole = token_stats(logits, key=key, **options)
+        last = mlx_commit.TokenStats(*(field[-1, -3:] for field in whole))
+        assert_describes(last, expected)
+        assert_possible(last.sampled_ids, expected)
+        assert_describes(token_stats(logits[-1, -3:], key=key, **options), expected)
+    column = token_stats(logits[:, -1], key=key)
+    assert column.greedy_ids[-2:].tolist() == expected.greedy_ids[::2].tolist()
+
+
+@pytest.mark.only_on("native", "eager", "simulated", "gpu")
+def test_the_suite_notices_a_silent_fallback(backend, monkeypatch):
+    monkeypatch.setattr(
+        mlx_commit.backends.choice.BACKENDS[backend.name], "launch", lambda *_: None
+    )
+    with pytest.raises(pytest.fail.Exception, match="fallback served token_stats"):
+        token_stats(mx.zeros((8, 8)))

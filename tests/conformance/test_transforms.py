@@ -1,0 +1,195 @@
+"""Ops under ``mx.compile``, ``mx.vmap`` and differentiation."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_commit
+from mlx_commit import CommitPolicy, CommitState, commit_step, token_stats
+from tests.oracle.softmax import distribution
+
+from .arrays import INF, assert_same, assert_values, to_mlx, to_numpy
+from .canvases import random_step
+from .catalogue import OPS, each_op
+from .logits import varied_logits
+
+
+@pytest.fixture(autouse=True)
+def _traced(backend):
+    with backend.traced():
+        yield
+
+
+def assert_alike(result, expected):
+    """MLX may fuse or reorder the fallback's arithmetic, so floats may differ by rounding."""
+    assert_same(result, expected, atol=2e-6, rtol=1e-5)
+
+
+def stacked(results):
+    return [mx.stack(list(arrays)) for arrays in zip(*results, strict=True)]
+
+
+@each_op
+def test_compile(op):
+    compiled = mx.compile(lambda *arrays: op(*arrays))
+    for seed in range(2):
+        inputs = op.inputs(seed)
+        assert_alike(compiled(*inputs), op(*inputs))
+
+
+@each_op
+@pytest.mark.only_on("native")
+def test_shapeless_compile(backend, op):
+    compiled = mx.compile(lambda *arrays: op(*arrays), shapeless=True)
+    cases = [op.inputs(0, batch, width) for batch, width in ((8, 9), (3, 40), (21, 4))]
+    results = [compiled(*inputs) for inputs in cases]
+    assert len(backend.launches) == op.launches, "traced more than once"
+    assert_same(results, [op(*inputs) for inputs in cases])
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.parametrize("options", [{}, {"top_k": 5}, {"suppress_ids": [3]}], ids=str)
+def test_shapeless_compile_never_misreads_another_vocabulary(options):
+    def stats(logits):
+        return token_stats(logits, temperature=0, **options)
+
+    compiled = mx.compile(stats, shapeless=True)
+    mx.eval(compiled(varied_logits(64)))
+    for logits in (varied_logits(20), varied_logits(5000)):
+        try:
+            result = compiled(logits)
+            mx.eval(result)
+        except (ValueError, RuntimeError) as error:
+            assert "vocab" in str(error)
+        else:
+            assert_same(result, stats(logits))
+
+
+def test_a_whole_step_compiles_with_its_named_tuples():
+    policy = CommitPolicy(max_ponder_steps=2)
+
+    def step(logits, state, key):
+        return commit_step(token_stats(logits, key=key), state, policy)
+
+    compiled, state = mx.compile(step), CommitState.initial(8, 9)
+    for key in mx.random.split(mx.random.key(0), 3):
+        logits = mx.random.normal((8, 9, 77), key=key) * 12
+        expected = step(logits, state, key)
+        decision, state = compiled(logits, state, key)
+        assert type(decision) is mlx_commit.CommitDecision and type(state) is CommitState
+        assert_alike((decision, state), expected)
+
+
+@each_op
+def test_vmap(op):
+    cases = [op.inputs(seed) for seed in range(3)]
+    assert_alike(mx.vmap(op)(*stacked(cases)), stacked(op(*inputs) for inputs in cases))
+
+
+@each_op
+@pytest.mark.parametrize("parity", [0, 1])
+def test_vmap_of_some_inputs_along_their_last_axis(op, parity):
+    shared = op.inputs()
+    axes = [x.ndim if i % 2 == parity else None for i, x in enumerate(shared)]
+    cases = [
+        [x if axis is None else y for x, y, axis in zip(shared, op.inputs(seed), axes, strict=True)]
+        for seed in (1, 2)
+    ]
+    inputs = [
+        arrays[0] if axis is None else mx.stack(arrays, axis)
+        for *arrays, axis in zip(*cases, axes, strict=True)
+    ]
+    expected = stacked(op(*case) for case in cases)
+    assert_alike(mx.vmap(op, in_axes=tuple(axes))(*inputs), expected)
+
+
+@each_op
+def test_nested_vmap(op):
+    grid = [[op.inputs(2 * row + column) for column in range(2)] for row in range(2)]
+    expected = stacked(stacked(op(*inputs) for inputs in row) for row in grid)
+    assert_alike(mx.vmap(mx.vmap(op))(*stacked(map(stacked, grid))), expected)
+
+
+def test_vmap_over_keys_alone_and_over_single_rows():
+    logits, keys = varied_logits(77), mx.random.split(mx.random.key(0), 12)
+
+    def draw(logits, key):
+        return list(token_stats(logits, key=key))
+
+    over_keys = mx.vmap(draw, in_axes=(None, 0))(logits, keys[:4])
+    assert_alike(over_keys, stacked(draw(logits, key) for key in keys[:4]))
+    assert_alike(mx.vmap(draw)(logits, keys), draw(logits, keys))
+
+
+def test_vmap_over_positions():
+    tokens, lengths = OPS["first_stop"].inputs()
+    positions = mx.stack([mx.arange(9), mx.arange(9)[::-1]])[:, None]
+
+    def first_stop(positions):
+        return [
+            mlx_commit.first_committed_token_lengths(tokens % 3, lengths, 1, positions=positions)
+        ]
+
+    assert_same(mx.vmap(first_stop)(positions), stacked(map(first_stop, positions)))
+
+
+def test_gradients_of_confidence_compose_with_vmap_and_grad():
+    p, entropy = mx.linspace(0.1, 0.9, 9), mx.full(9, 1.5)
+
+    def confidence(p):
+        return mlx_commit.fused_commit_confidence(p, entropy[: p.size]).sum()
+
+    # Where the excess is positive, the log-odds are logit(p) - entropy + H(p).
+    q = np.linspace(0.1, 0.9, 9)
+
+    def slope(q):
+        s = 1 / (1 + (1 - q) / q * np.exp(1.5) * q**q * (1 - q) ** (1 - q))
+        return 2 * s**2 * (1 - s) * (1 / (q * (1 - q)) - np.log(q / (1 - q)))
+
+    assert_values(mx.grad(confidence)(p), slope(q), rtol=1e-4)
+    assert_values(mx.vmap(mx.grad(confidence))(p), slope(q), rtol=1e-4)
+    curvature = (slope(q + 1e-6) - slope(q - 1e-6)) / 2e-6
+    assert_values(mx.grad(lambda p: mx.grad(confidence)(p).sum())(p), curvature, rtol=1e-3)
+
+
+def test_a_loss_may_be_masked_by_a_decision():
+    stats, state, limits = random_step(8, 9)
+    policy = CommitPolicy(max_ponder_steps=2)
+
+    def committed(p):
+        decision, _ = commit_step(stats._replace(sampled_confidence=p), state, policy, **limits)
+        rates = mlx_commit.fused_commit_failure_rate(p, stats.entropy)
+        prefix = mlx_commit.prefix_failure_commit_lengths(rates, failure_budget=0.2)
+        accepted = mlx_commit.TopK(5)(mlx_commit.Proposal(confidence=p))
+        return accepted * (decision.commit_lengths + prefix)[:, None].astype(mx.float32)
+
+    p = stats.sampled_confidence
+    assert_same(mx.grad(lambda p: (p * committed(p)).sum())(p), committed(p))
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "temperature": 0.7, "top_k": 9}], ids=str)
+def test_derivatives_of_the_statistics(options):
+    rng, key = np.random.default_rng(0), mx.random.key(0)
+    logits = to_numpy(to_mlx(rng.standard_normal((8, 30)) * 2))
+    logits[:, 4] = -INF
+    direction = rng.standard_normal(logits.shape)
+    sampled = to_numpy(token_stats(to_mlx(logits), key=key, **options).sampled_ids)
+
+    def ours(x):
+        stats = token_stats(x, key=key, **options)
+        floats = [stats.sampled_confidence, *stats[3:], mlx_commit.top_two_margin(x, **options)]
+        return mx.stack([*floats, mlx_commit.token_probabilities(x, **options)[:, 7]])
+
+    def exact(x):
+        d = distribution(x, **options)
+        confidences = d.confidence(sampled), d.confidence(d.greedy_ids)
+        return np.stack(
+            [*confidences, d.entropy, d.log_normalizer, d.margin, d.probabilities[:, 7]]
+        )
+
+    slopes = (exact(logits + 1e-6 * direction) - exact(logits - 1e-6 * direction)) / 2e-6
+    _, (tangent,) = mx.jvp(ours, [to_mlx(logits)], [to_mlx(direction)])
+    assert_values(tangent, slopes, atol=1e-4)
+    weights = rng.standard_normal(slopes.shape)
+    gradient = mx.grad(lambda x: (ours(x) * to_mlx(weights)).sum())(to_mlx(logits))
+    assert_values((gradient * to_mlx(direction)).sum(axis=1), (slopes * weights).sum(axis=0), 1e-4)
