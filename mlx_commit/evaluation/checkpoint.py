@@ -4,11 +4,11 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 import mlx.core as mx
 from huggingface_hub import errors
-from huggingface_hub.utils import SafetensorsRepoMetadata
 
 FLOAT_DTYPES = {"F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
 _QUANTIZATION_PARTS = ("scales", "biases", "qzeros", "g_idx", "weight_scale", "weight_scale_inv")
@@ -79,7 +79,7 @@ def _shard_path(model: Path, file: str) -> Path:
     return model / file if model.is_dir() else model
 
 
-def _local_metadata(path: Path) -> SafetensorsRepoMetadata:
+def _local_metadata(path: Path) -> Any:
     try:
         metadata = hub.get_local_safetensors_metadata(path)
     except errors.NotASafetensorsRepoError:
@@ -102,7 +102,7 @@ def _local_metadata(path: Path) -> SafetensorsRepoMetadata:
     return metadata
 
 
-def _hub_metadata(name: str) -> SafetensorsRepoMetadata:
+def _hub_metadata(name: str) -> Any:
     cached = None
     try:
         cached = hub.try_to_load_from_cache(name, "model.safetensors")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlx_commit.decoding import CanvasModel, CanvasRow
 
@@ -47,7 +46,8 @@ class PassMemo:
             return self._outputs[key]
         output = compute()
         self.computed += 1
-        nbytes = sum(array.nbytes for _, array in tree_flatten(output) if array is not None)
+        arrays = output if isinstance(output, tuple) else (output,)
+        nbytes = sum(array.nbytes for array in arrays if array is not None)
         if nbytes <= self._room:
             self._outputs[key] = output
             self._room -= nbytes

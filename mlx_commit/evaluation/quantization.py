@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
+from mlx import nn
 from mlx.utils import tree_unflatten
+
+from mlx_commit.integrations.hub import on_cpu
 
 from .defaults import BIT_WIDTHS, GROUP_SIZE
 from .tensor_names import is_router, kind_of
@@ -65,7 +67,7 @@ def quantize_weights(
             module.weight = mx.dequantize(packed.weight, packed.scales, packed.biases, **options)
             packed_modules.append((path, packed))
         errors.append(_tensor_error(f"{name}.weight", options["bits"], original, first.weight))
-    if packed_modules and mx.default_device().type != mx.cpu:
+    if packed_modules and not on_cpu():
         model.update_modules(tree_unflatten(packed_modules))
     mx.eval(model.parameters())
     return errors
@@ -73,11 +75,17 @@ def quantize_weights(
 
 def _weight_owners(model: nn.Module) -> list[list[tuple[str, Any]]]:
     """The modules that hold each quantisable weight. A tied one is known by its embedding."""
-    owners: dict[int, list[tuple[str, Any]]] = {}
-    for path, module in reversed(model.named_modules()):
-        if hasattr(module, "to_quantized") and module.weight.shape[-1] % GROUP_SIZE == 0:
-            holders = owners.setdefault(id(module.weight), [])
-            holders.insert(0 if isinstance(module, nn.Embedding) else len(holders), (path, module))
+    modules = [
+        (path, module)
+        for path, module in reversed(model.named_modules())
+        if hasattr(module, "to_quantized") and module.weight.shape[-1] % GROUP_SIZE == 0
+    ]
+    tables = [(path, module) for path, module in modules if isinstance(module, nn.Embedding)]
+    owners = {path: [(path, module)] for path, module in tables}
+    for path, module in modules:
+        if path not in owners:
+            tied = (name for name, table in tables if mx.array_equal(table.weight, module.weight))
+            owners.setdefault(next(tied, path), []).append((path, module))
     return list(owners.values())
 
 

@@ -1,6 +1,7 @@
 """Prompt suites: the shipped ones, and JSON Lines files."""
 
 import dataclasses
+import difflib
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 # The token match at which a prompt of each level passes.
 PASS_MARKS = {1: 0.50, 2: 0.40, 3: 0.30, 4: 0.25, 5: 0.20}
 SHIPPED_SUITES = ("coding", "infilling")
+_LEVEL_SPELLINGS = {str(kind(level)): level for level in PASS_MARKS for kind in (int, float)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,10 @@ def _parse_prompt(line: str, default_id: str) -> Prompt:
         ) from None
     if not isinstance(fields, dict) or "prompt" not in fields:
         raise ValueError('expected an object such as {"prompt": "...", "level": 1}.')
-    # A misspelt level would otherwise be read as level 1.
-    if unknown := fields.keys() - {"id", "level", "prompt"}:
-        raise ValueError(f"unknown key {min(unknown)!r}. The keys are prompt, level and id.")
-    return Prompt(str(fields.get("id", default_id)), fields["prompt"], fields.get("level", 1))
+    # Other keys are the user's own, but a misspelt level must not pass for level 1.
+    near = difflib.get_close_matches("level", [key.lower() for key in fields], cutoff=0.75)
+    if near and "level" not in fields:
+        raise ValueError(f"a key looks like a misspelt 'level': one of {', '.join(fields)}.")
+    level = fields.get("level", 1)
+    level = _LEVEL_SPELLINGS.get(str(level), level)
+    return Prompt(str(fields.get("id", default_id)), fields["prompt"], level)

@@ -5,6 +5,7 @@ import json
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+MASK_ID = 3
 LLAMA = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -29,7 +30,7 @@ def write_tensors(path, shapes, dtype=mx.float16):
 
 
 def write_causal_model(folder, dtype=mx.bfloat16, seed=0, **overrides):
-    """A random model that mlx-lm loads, without a tokenizer."""
+    """A random model that mlx-lm loads."""
     from mlx_lm.utils import _get_classes
 
     config = LLAMA | overrides
@@ -37,9 +38,43 @@ def write_causal_model(folder, dtype=mx.bfloat16, seed=0, **overrides):
     mx.random.seed(seed)
     model = model_class(args_class.from_dict(config))
     model.set_dtype(dtype)
+    return _write_model(folder, dict(tree_flatten(model.parameters())), config)
+
+
+def write_masked_model(folder):
+    """A random ModernBERT, with its output projection tied to its embedding."""
+    from mlx_vlm.models.modernbert import modernbert
+
+    config = LLAMA | {"model_type": "modernbert", "architectures": ["ModernBertForMaskedLM"]}
+    settings = modernbert.ModelConfig.from_dict(config)
+    mx.random.seed(0)
+    parts = {
+        "model": modernbert.Model(settings).parameters(),
+        "head": modernbert.ModernBertPredictionHead(settings).parameters(),
+    }
+    return _write_model(folder, dict(tree_flatten(parts)), config)
+
+
+def word_tokenizer(vocab_size=LLAMA["vocab_size"]):
+    """Token `i` is the word "<i>"."""
+    from tests.integrations.tiny_models import tokenizer
+
+    words = tokenizer(vocab_size)
+    words.add_special_tokens({"mask_token": f"<{MASK_ID}>"})
+    return words
+
+
+def write_suite(path, texts):
+    lines = [{"id": f"p{i}", "level": i % 5 + 1, "prompt": text} for i, text in enumerate(texts)]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def _write_model(folder, weights, config):
     folder.mkdir(exist_ok=True)
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
     (folder / "config.json").write_text(json.dumps(config))
+    word_tokenizer(config["vocab_size"]).save_pretrained(folder)
     return folder
 
 

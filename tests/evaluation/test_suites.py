@@ -23,6 +23,9 @@ def test_shipped_suites(name):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\n \n"),
         CLEAN[:-1],
+        CLEAN.replace(": 2,", ": 2.0,"),
+        CLEAN.replace(": 2,", ': "2",'),
+        CLEAN.replace("7}", '7, "label": "mine"}'),
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
@@ -44,7 +47,7 @@ def test_files_as_people_save_them(tmp_path, text):
         (b'{"prompt": "\\ud83d"}', "'prompt' holds half"),
         (b'{"prompt": "x", "level": 6}', "'level' must be"),
         (b'{"prompt": "x", "level": true}', "'level' must be"),
-        (b'{"prompt": "x", "levle": 2}', "unknown key 'levle'"),
+        (b'{"prompt": "x", "levle": 2}', "a key looks like a misspelt 'level'"),
         (b'{"prompt": "x", "id": "line-1"}', "the id 'line-1' is used twice"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
     ],
