@@ -24,9 +24,7 @@ _WHY = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", help="a text with one [MASK] per token, or - for standard input")
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
-    )
+    options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument(
         "--width",
         type=options.positive_int,

@@ -49,9 +49,7 @@ class _Run(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="the prompt, or - for standard input")
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
-    )
+    options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument(
         "--mode",
         choices=("greedy", "draft", "canvas"),

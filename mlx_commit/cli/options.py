@@ -51,6 +51,12 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def add_model_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--model", default=default, help="a hub name or a folder (default: %(default)s)"
+    )
+
+
 def add_commit_arguments(parser: argparse.ArgumentParser, *, waiting: bool = True) -> None:
     """Add `--policy`, its flags and `--rule`. `waiting` includes the flags for idle steps."""
     group = parser.add_argument_group("what a canvas step commits")

@@ -17,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "audio", type=Path, help="WAV, FLAC or MP3; other formats need ffmpeg to be installed"
     )
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
-    )
+    options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument("--language", metavar="CODE", help="such as en or de (default: detected)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     options.add_repetition_arguments(parser)

@@ -32,21 +32,22 @@ _UNUSED = re.compile(r"pooler|seq_relationship|position_ids")
 
 class _BertHead(Module):
     def __init__(self, config: Any) -> None:
-        super().__init__()
+        Module.__init__(self)
         if config.hidden_act != "gelu":
             raise ValueError(f"only the gelu activation is supported, not {config.hidden_act}")
         self.dense = Linear(config.hidden_size, config.hidden_size)
         self.norm = LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
     def __call__(self, hidden: mx.array) -> mx.array:
-        return self.norm(gelu(self.dense(hidden)))
+        output: mx.array = self.norm(gelu(self.dense(hidden)))
+        return output
 
 
 class MaskedEncoder(Module):
     """An encoder, its prediction head and the output projection, named as in ModernBERT."""
 
     def __init__(self, config: dict[str, Any], weights: dict[str, mx.array]) -> None:
-        super().__init__()
+        Module.__init__(self)
         family = encoder_family(config)
         settings = family.ModelConfig.from_dict(config)
         self.model = family.Model(settings)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -131,7 +132,10 @@ def _download(name: str) -> Path:
         folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
         if any(folder.glob("*.safetensors")) and any(folder.glob("tokenizer*")):
             return folder
-    return Path(snapshot_download(name, allow_patterns=_FILES))
+    folder = Path(snapshot_download(name, allow_patterns=_FILES))
+    # Its bars close only once collected, and until then our output would land on top of them.
+    gc.collect()
+    return folder
 
 
 @functools.cache

@@ -32,12 +32,11 @@ class TextModel:
 
     @property
     def stop_token_ids(self) -> TokenIds:
-        found = self._setting("eos_token_id")
-        found = [*found] if isinstance(found, list) else [found]
-        if found == [None]:
-            found = [self.tokenizer.eos_token_id]
-        found += getattr(self.tokenizer, "eos_token_ids", None) or ()
-        return tuple(sorted({token for token in found if token is not None}))
+        # Either may be one id or several: mlx-lm's tokenizer has a set, and transformers' an int.
+        token_ids: set[int] = set()
+        for found in (self._setting("eos_token_id"), self.tokenizer.eos_token_ids):
+            token_ids.update([found] if isinstance(found, int) else found or ())
+        return tuple(sorted(token_ids))
 
     def encode(
         self, prompt: str, *, system_prompt: str | None = None, chat: bool = True

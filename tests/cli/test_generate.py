@@ -3,9 +3,11 @@ import json
 import mlx_lm
 import pytest
 
+from mlx_commit.decoding import decode_canvas
 from mlx_commit.integrations import causal, masked
+from mlx_commit.integrations.diffusion_gemma import DiffusionLM
 from tests.cli.running import run
-from tests.integrations import saved_models
+from tests.integrations import saved_models, tiny_models
 
 PROMPT = "<5> <9> <20> <5> <9> <33> <5>"
 
@@ -98,8 +100,12 @@ def test_a_sliding_cache_gets_no_drafts(capsys, tmp_path):
 
 def test_diffusion_gemma_from_a_folder(capsys, tmp_path):
     command = ("generate", PROMPT, "--model", saved_models.save_diffusion_gemma(tmp_path))
-    output = run(capsys, *command, "-m", 12, "--max-repeats", 0, "--json").json()
-    assert (output["mode"], len(output["text"].split())) == ("canvas", 12)
+    output = run(capsys, *command, "-m", 12, "--json").json()
+    lm = DiffusionLM(tiny_models.diffusion_gemma(sharpness=10), tiny_models.tokenizer(), {})
+    prompt = lm.encode(PROMPT)
+    decoding = decode_canvas(lm.model(), [prompt], lm.canvas(), lm.stopping(prompt, 12)).finish()
+    assert (output["mode"], output["text"]) == ("canvas", lm.decode(decoding.result.token_ids))
+    assert output["tokens"] > 4
     assert "needs a causal model" in run(capsys, *command, "--mode", "greedy").error()
     assert "past the model's canvas of 8" in run(capsys, *command, "--width", 9).error()
 

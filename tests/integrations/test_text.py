@@ -2,7 +2,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from mlx_commit.integrations.text import TextStream
+from mlx_commit.integrations.text import TextModel, TextStream
+from tests.integrations import tiny_models
 
 
 @pytest.fixture(scope="module")
@@ -36,3 +37,15 @@ def test_streaming_keeps_spaces_that_a_decoder_drops_at_the_start():
     tokenizer.decoder = decoders.Metaspace()
     stream = TextStream(PreTrainedTokenizerFast(tokenizer_object=tokenizer))
     assert "".join(stream.add([token]) for token in (0, 1, 2, 3, 3, 0)) == "one twos   one"
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, (1,)),
+        ({"eos_token_id": 0}, (0, 1)),
+        ({"text_config": {"eos_token_id": [9, 1, 4]}}, (1, 4, 9)),
+    ],
+)
+def test_stop_ids_come_from_the_config_and_the_tokenizer(config, expected):
+    assert TextModel(None, tiny_models.tokenizer(), config).stop_token_ids == expected
