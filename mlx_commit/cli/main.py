@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         extra = "plot" if error.name == "matplotlib" else "models"
         note(f'{_PROGRAM}: error: {error}; install the {extra} extra: pip install ".[{extra}]"')
         return 1
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, RuntimeError) as error:  # the last: a device that cannot run it
         note(f"{_PROGRAM}: error: {error}")
         return 1
     return status

@@ -27,6 +27,7 @@ def test_a_usage_error_is_one_line(capsys, arguments):
     [
         (ValueError("two\nlines \x1b[2J"), 1, r"two lines \x1b[2J"),
         (OSError("disk full"), 1, "disk full"),
+        (RuntimeError("the metal backend cannot run"), 1, "metal backend"),
         (ModuleNotFoundError("No module named 'mlx_lm'", name="mlx_lm"), 1, "[models]"),
         (ModuleNotFoundError("No module named 'matplotlib'", name="matplotlib"), 1, "[plot]"),
         (KeyboardInterrupt(), 130, "interrupted"),
