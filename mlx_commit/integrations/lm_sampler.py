@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import mlx.core as mx
 
@@ -60,12 +61,20 @@ def make_sampler(
             cutoffs.append(_cutoff(logits, top_k=top_k, min_p=min_p))
         source = _source(logits, temp)
         cutoff = reduce(mx.maximum, cutoffs) if cutoffs else None
-        key = mx.random.uniform(shape=(1, 2)).view(mx.uint32)
         filtered = source.logits, source.temperature, None, cutoff
-        drawn, _ = source.statistics(filtered, key, None, None)
+        drawn, _ = source.statistics(filtered, _next_key(), None, None)
         return drawn[0].reshape(logits.shape[:-1]).astype(mx.uint32)
 
     return sample
+
+
+def _next_key() -> mx.array:
+    """The key that ``mx.random`` would use next, as ``[1, 2]``."""
+    state: Any = mx.random.state
+    key = mx.random.split(state[0])[1:]
+    # Never evaluated: building a draw advances the state, and running one costs more than sampling.
+    mx.random.uniform()
+    return key
 
 
 def _source(

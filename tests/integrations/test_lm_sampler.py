@@ -6,19 +6,13 @@ import pytest
 from mlx_lm import sample_utils
 from mlx_lm.models import llama
 
-from mlx_commit import available_backends, use_backend
 from mlx_commit.integrations.lm_sampler import make_sampler
 from tests.integrations import tiny_models
 from tests.integrations.comparison import DRAWS, assert_same_distribution
 
 LOGPROBS = mx.log(mx.array([0.06, 0.3, 0.03, 0.2, 0.15, 0.04, 0.12, 0.1]))
 
-
-@pytest.fixture(autouse=True, params=available_backends())
-def backend(request):
-    mx.random.seed(0)
-    with use_backend(request.param):
-        yield
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only_on("fallback", "native", "gpu")]
 
 
 def test_it_takes_mlx_lms_arguments():
@@ -55,6 +49,7 @@ def test_it_takes_mlx_lms_arguments():
     ids=repr,
 )
 def test_it_draws_from_mlx_lms_distribution(options):
+    mx.random.seed(0)
     logprobs = mx.tile(LOGPROBS, (DRAWS, 1))
     expected = sample_utils.make_sampler(**options)(logprobs)
     assert_same_distribution(expected, make_sampler(**options)(logprobs))
@@ -69,6 +64,7 @@ def test_any_leading_shape_gives_one_id_each(shape, dtype):
 
 
 def test_tokens_tied_at_the_top_k_cutoff_all_stay():
+    mx.random.seed(0)
     ids = make_sampler(1.0, top_k=2)(mx.tile(mx.array([1.0, 0.0, 1.0, 1.5]), (200, 1)))
     assert set(ids.tolist()) == {0, 2, 3}
 
@@ -102,3 +98,14 @@ def test_it_runs_under_mlx_lm_generate():
     assert generate(make_sampler()) == generate(make_sampler(2.0, top_k=1)) == greedy
     sampler = make_sampler(2.0, top_p=0.9)
     assert generate(sampler) == generate(sampler) != generate(sampler, seed=1)
+
+
+def test_each_draw_advances_the_random_state_as_mlx_lms_does():
+    def draw_twice(make):
+        mx.random.seed(0)
+        sampler = make(1.0)
+        first, second = (sampler(mx.zeros((16, 8))).tolist() for _ in range(2))
+        assert first != second
+        return mx.random.uniform().item()
+
+    assert draw_twice(make_sampler) == draw_twice(sample_utils.make_sampler)

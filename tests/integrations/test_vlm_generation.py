@@ -7,9 +7,7 @@ import mlx.nn as nn
 import pytest
 from mlx_vlm.generate import diffusion
 
-from mlx_commit import available_backends, patch, use_backend
-from mlx_commit.backends import fallback
-from mlx_commit.backends.choice import BACKENDS
+from mlx_commit import patch
 from tests.integrations import tiny_models
 from tests.integrations.tiny_models import generate_ids
 
@@ -17,23 +15,13 @@ UNSURE, SURE = 1, 40  # Scales of the logits.
 NO_END = {"eos_token_id": tiny_models.VOCAB_SIZE}
 EARLY_STOP = {"generation_config": {"stability_threshold": 0, "confidence_threshold": 1e-9}}
 
+pytestmark = pytest.mark.only_on("fallback", "native", "gpu")
 
-@pytest.fixture(params=available_backends())
-def launches(request, monkeypatch):
-    """How often each kernel ran on the backend under test. Falling back is a failure."""
-    counts = Counter()
-    backend = BACKENDS.get(request.param, fallback)
-    launch = backend.launch
 
-    def counted(kernel, *args):
-        counts[kernel.name] += 1
-        outputs = launch(kernel, *args)
-        assert outputs is not None, f"{kernel.name} fell back"
-        return outputs
-
-    monkeypatch.setattr(backend, "launch", counted)
-    with use_backend(request.param):
-        yield counts
+@pytest.fixture
+def launches(backend):
+    """The kernels that have run on the backend under test. Falling back is a failure."""
+    return backend.launches
 
 
 def gemma(sharpness, **config):
@@ -104,14 +92,15 @@ def test_greedy_tokens_are_identical_and_come_from_our_kernels(
 def test_sharpened_logits_commit_several_tokens_a_step(build, launches):
     with patch():
         generate(build(UNSURE))
-        unsure = launches.pop(STATS)
+        unsure = launches.count(STATS)
+        launches.clear()
         generate(build(SURE))
-    assert launches[STATS] < unsure
+    assert launches.count(STATS) < unsure
 
 
 @pytest.mark.parametrize("build", [gemma, llada2, nemotron])
 def test_sampling_is_seeded_and_undo_restores_the_hosts_draws(build, launches):
-    model, options = build(1), {"temperature": 1.3, "top_k": 20, "top_p": 0.9}
+    model, options = build(1), {"temperature": 1.3, "top_k": 20, "top_p": 0.9, "max_tokens": 8}
     before = generate(model, **options)
     with patch():
         first, again, other = (generate(model, seed=seed, **options) for seed in (0, 0, 1))
@@ -130,9 +119,9 @@ def test_diffusion_gemmas_helpers_share_their_read_of_the_logits(
     # scores' is a read of its own.
     with patch():
         generate(gemma(UNSURE, **EARLY_STOP), temperature=temperature, **options)
-    steps = launches["accept_threshold"] + launches["accept_ranked"]
+    steps = launches.count("accept_threshold") + launches.count("accept_ranked")
     assert steps == 14
-    assert launches[STATS] == reads * steps
+    assert launches.count(STATS) == reads * steps
 
 
 @pytest.mark.parametrize("temperature", [0.7, 1.0])

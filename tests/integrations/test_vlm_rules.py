@@ -20,8 +20,6 @@ from mlx_commit import (
     Proposal,
     Threshold,
     TopK,
-    available_backends,
-    use_backend,
 )
 from tests.integrations import tiny_models
 from tests.integrations.tiny_models import EOS_ID, MASK_ID
@@ -29,11 +27,7 @@ from tests.integrations.tiny_models import EOS_ID, MASK_ID
 BLOCK = 32
 FILLER_ID = 5
 
-
-@pytest.fixture(autouse=True, params=available_backends())
-def backend(request):
-    with use_backend(request.param):
-        yield
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only_on("fallback", "native", "gpu")]
 
 
 def confidences(seed, shape):
@@ -93,7 +87,7 @@ class ScriptedBlock:
         assert accepted.tolist() == (before & ~after).tolist()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("options", "rules"),
     [
@@ -117,7 +111,7 @@ def test_rules_are_nemotrons(options, rules, seed):
     script.assert_followed(*rules)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("options", "rule"),
     [

@@ -1,35 +1,51 @@
 """Replacements for the samplers of LLaDA2 and Nemotron, with the host's argument names."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import mlx.core as mx
 
 from mlx_commit import TokenStats, token_stats
 
-KeySource = Callable[[], mx.array]
+Result = TypeVar("Result")
 
 
-def llada2_sample(
-    self: object,
-    logits: mx.array,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    rng: KeySource | None = None,
-) -> tuple[mx.array, mx.array]:
-    stats = _draw(logits, temperature, top_k, top_p, rng)
+def _host_sampler(report: Callable[[TokenStats, mx.array, float], Result]) -> Callable[..., Result]:
+    """A method that reads its options as these hosts do, and returns ``report`` of the draw."""
+
+    def sample(
+        self: object,
+        logits: mx.array,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        rng: Callable[[], mx.array] | None = None,
+    ) -> Result:
+        if temperature == 0:
+            top_k = top_p = rng = None
+        elif top_p is not None and top_p <= 0:  # An empty nucleus still holds the best token.
+            top_k, top_p = 1, None
+        stats = token_stats(
+            logits,
+            temperature=temperature,
+            top_k=None if top_k is None else max(top_k, 0),
+            top_p=None if top_p is None else min(top_p, 1.0),
+            key=None if rng is None else rng(),
+        )
+        return report(stats, logits, temperature)
+
+    return sample
+
+
+@_host_sampler
+def llada2_sample(stats: TokenStats, *_: object) -> tuple[mx.array, mx.array]:
     return stats.sampled_ids.astype(mx.uint32), stats.sampled_confidence
 
 
+@_host_sampler
 def nemotron_sample(
-    self: object,
-    logits: mx.array,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    rng: KeySource | None = None,
+    stats: TokenStats, logits: mx.array, temperature: float
 ) -> tuple[mx.array, mx.array]:
-    stats = _draw(logits, temperature, top_k, top_p, rng)
     score = _logit_of(stats.sampled_ids, logits)
     if temperature != 0:
         score = (score.astype(mx.float32) / temperature).astype(logits.dtype)
@@ -39,15 +55,9 @@ def nemotron_sample(
     return stats.sampled_ids.astype(mx.uint32), confidence
 
 
-def nemotron_sample_tokens(
-    self: object,
-    logits: mx.array,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    rng: KeySource | None = None,
-) -> mx.array:
-    return _draw(logits, temperature, top_k, top_p, rng).sampled_ids.astype(mx.uint32)
+@_host_sampler
+def nemotron_sample_tokens(stats: TokenStats, *_: object) -> mx.array:
+    return stats.sampled_ids.astype(mx.uint32)
 
 
 def nemotron_score_in_chunks(
@@ -73,27 +83,6 @@ def nemotron_score_in_chunks(
         return tokens
     log_confidence = peak_by_chunk.max(axis=0) - mx.logsumexp(mx.stack(normalizers), axis=0)
     return tokens, mx.exp(log_confidence).astype(x.dtype)
-
-
-def _draw(
-    logits: mx.array,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
-    rng: KeySource | None,
-) -> TokenStats:
-    """``token_stats`` under these hosts' reading of the sampling options."""
-    if temperature == 0:
-        return token_stats(logits, temperature=0)
-    if top_p is not None and top_p <= 0:  # An empty nucleus still holds the best token.
-        top_k, top_p = 1, None
-    return token_stats(
-        logits,
-        temperature=temperature,
-        top_k=None if top_k is None else max(top_k, 0),
-        top_p=None if top_p is None else min(top_p, 1.0),
-        key=None if rng is None else rng(),
-    )
 
 
 def _logit_of(ids: mx.array, logits: mx.array) -> mx.array:
