@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import mlx.core as mx
 
 from mlx_commit import token_stats
 from mlx_commit.ops.arguments import integer, number
 from mlx_commit.ops.distribution import Distribution, distribution
+from mlx_commit.ops.stats import next_key
 
 Sampler = Callable[[mx.array], mx.array]
 
@@ -62,19 +62,10 @@ def make_sampler(
         source = _source(logits, temp)
         cutoff = reduce(mx.maximum, cutoffs) if cutoffs else None
         filtered = source.logits, source.temperature, None, cutoff
-        drawn, _ = source.statistics(filtered, _next_key(), None, None)
+        drawn, _ = source.statistics(filtered, next_key(), None, None)
         return drawn[0].reshape(logits.shape[:-1]).astype(mx.uint32)
 
     return sample
-
-
-def _next_key() -> mx.array:
-    """The key that ``mx.random`` would use next, as ``[1, 2]``."""
-    state: Any = mx.random.state
-    key = mx.random.split(state[0])[1:]
-    # Never evaluated: building a draw advances the state, and running one costs more than sampling.
-    mx.random.uniform()
-    return key
 
 
 def _source(

@@ -1,7 +1,7 @@
 """Everything that a decoder needs to know about its logits, from one read of them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -96,14 +96,20 @@ def token_stats(
     return TokenStats(*outputs)
 
 
+def next_key(stream: StreamOrDevice = None) -> mx.array:
+    """Take the key that ``mx.random`` would use next on this thread, as ``[1, 2]``."""
+    state: Any = mx.random.state
+    key = mx.random.split(state[0], stream=stream)[1:]
+    # Never evaluated: building a draw advances the state, and running one costs more than sampling.
+    mx.random.uniform(stream=stream)
+    return key
+
+
 def _keys(source: Distribution, key: mx.array | None, draws: bool) -> mx.array | None:
     """``[1 or batch, 2]``, or None if nothing is drawn."""
     batch, stream = source.logits.shape[0], source.stream
     if key is None:
-        if not draws:
-            return None
-        # MLX hands out no keys from its own state, so take the bits of a draw.
-        return mx.random.uniform(shape=(1, 2), stream=stream).view(mx.uint32, stream=stream)
+        return next_key(stream) if draws else None
     if (
         not isinstance(key, mx.array)
         or key.dtype != mx.uint32
