@@ -7,6 +7,8 @@
 #include <float.h>
 #include <stdint.h>
 
+#include <utility>
+
 #if defined(__SSE2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -106,20 +108,24 @@ ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Built lane by lane: a cast through memory would keep the caller's accumulator out of registers.
+template <typename T, int kFirst, typename V, int... kIndex>
+ALWAYS_INLINE auto lanes_from(V value, std::integer_sequence<int, kIndex...>) {
+  return Vector<T, sizeof...(kIndex)>{value[kFirst + kIndex]...};
+}
+
 // Folds the lanes of a vector pairwise.
 template <typename V, typename Combine>
 ALWAYS_INLINE auto reduce(V value, Combine combine) {
   auto first = value[0];
   using T = decltype(first);
-  constexpr int kCount = sizeof(V) / sizeof(T);
-  if constexpr (kCount == 2) {
+  constexpr int kHalf = sizeof(V) / sizeof(T) / 2;
+  if constexpr (kHalf == 1) {
     return combine(first, T(value[1]));
   } else {
-    struct Halves {
-      Vector<T, kCount / 2> low, high;
-    };
-    const auto halves = bit_cast<Halves>(value);
-    return reduce(combine(halves.low, halves.high), combine);
+    constexpr std::make_integer_sequence<int, kHalf> kIndices;
+    return reduce(combine(lanes_from<T, 0>(value, kIndices), lanes_from<T, kHalf>(value, kIndices)),
+                  combine);
   }
 }
 

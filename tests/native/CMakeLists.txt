@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.21)
+project(kernel_server LANGUAGES CXX)
+
+set(MLX_COMMIT_BASELINE_ONLY ON)
+add_subdirectory(../../csrc csrc)
+add_executable(server server.cpp)
+target_link_libraries(server PRIVATE kernels)
