@@ -1,6 +1,8 @@
-"""Moving arrays between MLX and NumPy, and comparing them."""
+"""Moving arrays between MLX and NumPy, and inspecting and comparing them."""
 
 import dataclasses
+import io
+import re
 
 import mlx.core as mx
 import numpy as np
@@ -37,6 +39,13 @@ def leaves(result):
     if isinstance(result, tuple | list):
         return [leaf for part in result for leaf in leaves(part)]
     return [result]
+
+
+def primitives(*arrays):
+    """The names of the primitives that evaluating ``arrays`` would run."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *arrays)
+    return re.findall(r'label ="([^"]+)", shape=rectangle', graph.getvalue())
 
 
 def assert_values(array, expected, atol=0.0, rtol=0.0, name=""):

@@ -1,8 +1,6 @@
 """How ops run: launches, laziness, streams, threads and memory."""
 
-import io
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -11,7 +9,7 @@ import pytest
 import mlx_commit
 from mlx_commit import token_stats, use_backend
 
-from .arrays import assert_same, to_numpy
+from .arrays import assert_same, primitives, to_numpy
 from .catalogue import OPS, each_op
 from .logits import LARGE_VOCAB, assert_describes, assert_possible, expected_for, varied_logits
 
@@ -20,13 +18,6 @@ pytestmark = pytest.mark.usefixtures("backend")
 # Nodes that only describe memory or carry a transform's rules.
 BOOKKEEPING = {"Broadcast", "CustomTransforms", "ExpandDims", "Flatten", "Reshape", "Squeeze"}
 SOFTMAX_OPS = ("token_stats", "filtered_stats", "probabilities", "margin")
-
-
-def primitives(*arrays):
-    """The names of the primitives that evaluating ``arrays`` would run."""
-    graph = io.StringIO()
-    mx.export_to_dot(graph, *arrays)
-    return re.findall(r'label ="([^"]+)", shape=rectangle', graph.getvalue())
 
 
 @each_op

@@ -20,6 +20,17 @@ def _traced(backend):
         yield
 
 
+@pytest.fixture
+def untransformed(backend):
+    """Calls a function on the backend that serves under a transform, so that draws compare."""
+
+    def call(function, *arrays, **options):
+        with mlx_commit.use_backend("fallback" if backend.eager else backend.name):
+            return function(*arrays, **options)
+
+    return call
+
+
 def assert_alike(result, expected):
     """MLX may fuse or reorder the fallback's arithmetic, so floats may differ by rounding."""
     assert_same(result, expected, atol=2e-6, rtol=1e-5)
@@ -30,11 +41,21 @@ def stacked(results):
 
 
 @each_op
+@pytest.mark.only_on("native", "simulated", "gpu")
 def test_compile(op):
     compiled = mx.compile(lambda *arrays: op(*arrays))
     for seed in range(2):
         inputs = op.inputs(seed)
-        assert_alike(compiled(*inputs), op(*inputs))
+        assert_same(compiled(*inputs), op(*inputs))
+
+
+@each_op
+@pytest.mark.only_on("fallback", "eager")
+def test_tracing_pure_mlx(op, untransformed, tmp_path):
+    # Exporting traces as mx.compile does, but spares a C++ build for each fused expression.
+    path, inputs = str(tmp_path / "op.mlxfn"), op.inputs(seed=1)
+    mx.export_function(path, lambda *arrays: op(*arrays), *op.inputs())
+    assert_alike(mx.import_function(path)(*inputs), untransformed(op, *inputs))
 
 
 @each_op
@@ -48,24 +69,15 @@ def test_shapeless_compile(backend, op):
 
 
 @pytest.mark.only_on("native")
-@pytest.mark.parametrize("options", [{}, {"top_k": 5}, {"suppress_ids": [3]}], ids=str)
-def test_shapeless_compile_never_misreads_another_vocabulary(options):
-    def stats(logits):
-        return token_stats(logits, temperature=0, **options)
-
-    compiled = mx.compile(stats, shapeless=True)
+def test_shapeless_compile_refuses_another_vocabulary():
+    compiled = mx.compile(lambda x: token_stats(x, temperature=0, suppress_ids=[3]), shapeless=True)
     mx.eval(compiled(varied_logits(64)))
-    for logits in (varied_logits(20), varied_logits(5000)):
-        try:
-            result = compiled(logits)
-            mx.eval(result)
-        except (ValueError, RuntimeError) as error:
-            assert "vocab" in str(error)
-        else:
-            assert_same(result, stats(logits))
+    for vocab in (20, 5000):
+        with pytest.raises(ValueError, match=f"vocabulary, from 64 to {vocab}"):
+            compiled(varied_logits(vocab))
 
 
-def test_a_whole_step_compiles_with_its_named_tuples():
+def test_a_whole_step_compiles_with_its_named_tuples(untransformed):
     policy = CommitPolicy(max_ponder_steps=2)
 
     def step(logits, state, key):
@@ -74,51 +86,50 @@ def test_a_whole_step_compiles_with_its_named_tuples():
     compiled, state = mx.compile(step), CommitState.initial(8, 9)
     for key in mx.random.split(mx.random.key(0), 3):
         logits = mx.random.normal((8, 9, 77), key=key) * 12
-        expected = step(logits, state, key)
+        expected = untransformed(step, logits, state, key)
         decision, state = compiled(logits, state, key)
         assert type(decision) is mlx_commit.CommitDecision and type(state) is CommitState
         assert_alike((decision, state), expected)
 
 
 @each_op
-def test_vmap(op):
+def test_vmap(op, untransformed):
     cases = [op.inputs(seed) for seed in range(3)]
-    assert_alike(mx.vmap(op)(*stacked(cases)), stacked(op(*inputs) for inputs in cases))
+    assert_alike(
+        mx.vmap(op)(*stacked(cases)), stacked(untransformed(op, *inputs) for inputs in cases)
+    )
 
 
 @each_op
-@pytest.mark.parametrize("parity", [0, 1])
-def test_vmap_of_some_inputs_along_their_last_axis(op, parity):
-    shared = op.inputs()
-    axes = [x.ndim if i % 2 == parity else None for i, x in enumerate(shared)]
-    cases = [
-        [x if axis is None else y for x, y, axis in zip(shared, op.inputs(seed), axes, strict=True)]
-        for seed in (1, 2)
-    ]
-    inputs = [
-        arrays[0] if axis is None else mx.stack(arrays, axis)
-        for *arrays, axis in zip(*cases, axes, strict=True)
-    ]
-    expected = stacked(op(*case) for case in cases)
-    assert_alike(mx.vmap(op, in_axes=tuple(axes))(*inputs), expected)
+def test_vmap_of_one_input_at_a_time(backend, op, untransformed):
+    shared, other = op.inputs(), op.inputs(seed=1)
+    # Fused backends share one rule, so the slow simulator need not repeat every case of it.
+    for index in range(1 if backend.simulated else len(shared)):
+        changed = [*shared[:index], other[index], *shared[index + 1 :]]
+        expected = stacked([untransformed(op, *shared), untransformed(op, *changed)])
+        for axis in (0, shared[index].ndim):
+            inputs = list(shared)
+            inputs[index] = mx.stack([shared[index], other[index]], axis)
+            axes = tuple(axis if i == index else None for i in range(len(shared)))
+            assert_alike(mx.vmap(op, in_axes=axes)(*inputs), expected)
 
 
 @each_op
-def test_nested_vmap(op):
+def test_nested_vmap(op, untransformed):
     grid = [[op.inputs(2 * row + column) for column in range(2)] for row in range(2)]
-    expected = stacked(stacked(op(*inputs) for inputs in row) for row in grid)
+    expected = stacked(stacked(untransformed(op, *inputs) for inputs in row) for row in grid)
     assert_alike(mx.vmap(mx.vmap(op))(*stacked(map(stacked, grid))), expected)
 
 
-def test_vmap_over_keys_alone_and_over_single_rows():
+def test_vmap_over_keys_alone_and_over_single_rows(untransformed):
     logits, keys = varied_logits(77), mx.random.split(mx.random.key(0), 12)
 
     def draw(logits, key):
         return list(token_stats(logits, key=key))
 
     over_keys = mx.vmap(draw, in_axes=(None, 0))(logits, keys[:4])
-    assert_alike(over_keys, stacked(draw(logits, key) for key in keys[:4]))
-    assert_alike(mx.vmap(draw)(logits, keys), draw(logits, keys))
+    assert_alike(over_keys, stacked(untransformed(draw, logits, key) for key in keys[:4]))
+    assert_alike(mx.vmap(draw)(logits, keys), untransformed(draw, logits, keys))
 
 
 def test_vmap_over_positions():
@@ -168,12 +179,12 @@ def test_a_loss_may_be_masked_by_a_decision():
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "temperature": 0.7, "top_k": 9}], ids=str)
-def test_derivatives_of_the_statistics(options):
+def test_derivatives_of_the_statistics(options, untransformed):
     rng, key = np.random.default_rng(0), mx.random.key(0)
     logits = to_numpy(to_mlx(rng.standard_normal((8, 30)) * 2))
     logits[:, 4] = -INF
     direction = rng.standard_normal(logits.shape)
-    sampled = to_numpy(token_stats(to_mlx(logits), key=key, **options).sampled_ids)
+    sampled = to_numpy(untransformed(token_stats, to_mlx(logits), key=key, **options).sampled_ids)
 
     def ours(x):
         stats = token_stats(x, key=key, **options)

@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from ..settings import Acceptance, Ranking
+from .masks import all_of, any_of
 from .policy import is_stop
 
 
@@ -21,8 +22,8 @@ def _ranked(
 
 def _by_position(order: mx.array, eligible: mx.array, passes: mx.array) -> mx.array:
     """Accept the best candidate, and the ranks that pass up to the first that fails."""
-    passes = passes | (mx.arange(order.shape[1]) < 1)
-    accepted = eligible & (mx.cumsum(~passes, axis=1) < 1)
+    passes = any_of(passes, mx.arange(order.shape[1]) < 1)
+    accepted = all_of(eligible, mx.cumsum(~passes, axis=1) < 1)
     return mx.take_along_axis(accepted, mx.argsort(order, axis=1), axis=1)
 
 
@@ -56,7 +57,7 @@ def accept_ranked(settings: Acceptance, scores: mx.array, candidates: mx.array |
             passes = mx.cumprod(scores, axis=1) >= settings.threshold
         case _:
             passes = rank <= settings.count
-    return _by_position(order, eligible, passes & ~mx.isnan(scores))
+    return _by_position(order, eligible, all_of(passes, ~mx.isnan(scores)))
 
 
 def accept_draft(
@@ -69,9 +70,8 @@ def accept_draft(
     candidates = _everywhere_if_absent(candidates, token_ids)
     if token_ids.size == 0:
         return candidates
-    differs = mx.not_equal(token_ids.astype(mx.int64), draft_ids.astype(mx.int64))
-    ends = mx.stop_gradient(
-        candidates & (differs | is_stop(token_ids, stop_ids, settings.stop_count))
-    )
+    differs = ~mx.equal(token_ids.astype(mx.int64), draft_ids.astype(mx.int64))
+    stops = is_stop(token_ids, stop_ids, settings.stop_count)
+    ends = mx.stop_gradient(all_of(candidates, any_of(differs, stops)))
     within_cap = mx.cumsum(candidates, axis=1) <= settings.count
-    return candidates & within_cap & (mx.cumsum(ends, axis=1, inclusive=False) < 1)
+    return all_of(candidates, within_cap, mx.cumsum(ends, axis=1, inclusive=False) < 1)

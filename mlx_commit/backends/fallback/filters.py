@@ -5,7 +5,8 @@ import math
 import mlx.core as mx
 
 from ..settings import MARKS_PER_WORD, REPEATED, SUPPRESSED, Scoring
-from .scores import total, weigh
+from .masks import all_of
+from .scores import mark_units, total, weigh
 
 _SIGN = 1 << 31
 
@@ -16,26 +17,28 @@ def mark_tokens(settings: Scoring, recent_ids: mx.array, suppress_ids: mx.array)
 
     def marked(ids: mx.array, mark: int) -> mx.array:
         ids = mx.stop_gradient(ids).astype(mx.int64)
-        ids = mx.where((ids >= 0) & (ids < settings.vocab), ids, spare)
+        ids = mx.where(all_of(ids >= 0, ids < settings.vocab), ids, spare)
         blank = mx.zeros((len(ids), spare + 1), mx.uint32)
         return mx.put_along_axis(blank, ids, mx.array(mark, mx.uint32), axis=1)[:, :spare]
 
-    marks = marked(recent_ids, REPEATED) | marked(suppress_ids[None], SUPPRESSED)
-    shifts = mx.arange(0, 2 * MARKS_PER_WORD, 2, dtype=mx.uint32)
-    return (marks.reshape(len(marks), words, MARKS_PER_WORD) << shifts).sum(axis=2)
+    marks = marked(recent_ids, REPEATED) + marked(suppress_ids[None], SUPPRESSED)
+    return (marks.reshape(len(marks), words, MARKS_PER_WORD) * mark_units()).sum(axis=2)
 
 
 def _float_at(rank: mx.array) -> mx.array:
     """The float32 that stands at ``rank`` when all bit patterns are in numerical order."""
     sign = mx.array(_SIGN, mx.uint32)
-    return mx.where(rank >= sign, rank ^ sign, ~rank).view(mx.float32)
+    return mx.where(rank >= sign, rank - sign, mx.array(2**32 - 1, mx.uint32) - rank).view(
+        mx.float32
+    )
 
 
 def _highest_reaching(logits: mx.array, measure: mx.array, target: mx.array | int) -> mx.array:
     """The highest logit at or above which ``measure`` adds up to ``target``, found bit by bit."""
     rank = mx.zeros((len(logits), 1), mx.uint32)
-    for bit in reversed(range(32)):
-        trial = rank | mx.array(1 << bit, mx.uint32)
+    # An array and not 32 constants, each of which mx.compile would build new kernels for.
+    for bit in mx.array([1 << place for place in reversed(range(32))], mx.uint32):
+        trial = rank + bit
         reached = total(mx.where(logits >= _float_at(trial), measure, 0)) >= target
         rank = mx.where(reached, trial, rank)
     return mx.where(rank > 0, _float_at(rank), -math.inf)

@@ -13,6 +13,7 @@ from ..settings import (
     Selection,
     Step,
 )
+from .masks import all_of, any_of
 
 
 def commit_confidence(settings: Confidence, confidence: mx.array, entropy: mx.array) -> mx.array:
@@ -49,7 +50,7 @@ def _affordable(failure_rate: mx.array, valid_mask: mx.array | None, budget: flo
     if canvas == 0:
         return mx.zeros(batch, mx.int32)
     risk = mx.cumsum(mx.clip(failure_rate.astype(mx.float32), 0, 1), axis=1)
-    fits = risk < budget if valid_mask is None else (risk < budget) & valid_mask
+    fits = risk < budget if valid_mask is None else all_of(risk < budget, valid_mask)
     return mx.stop_gradient(mx.where(fits, canvas, mx.arange(canvas)).min(axis=1))
 
 
@@ -71,7 +72,7 @@ def stop_lengths(
         positions = mx.arange(canvas)
     if canvas == 0:
         return lengths.astype(mx.result_type(lengths, positions))
-    stops = is_stop(token_ids, stop_ids, settings.stop_count) & (positions < lengths[:, None])
+    stops = all_of(is_stop(token_ids, stop_ids, settings.stop_count), positions < lengths[:, None])
     earliest = mx.where(stops, positions, canvas).min(axis=1)
     return mx.where(earliest < canvas, mx.minimum(earliest + 1, lengths), lengths)
 
@@ -99,7 +100,7 @@ def _progress(
     """A waiting row's mean fall in failure rate, up to one past the previous prefix."""
     valid = mx.ones(after.shape, mx.bool_) if valid_mask is None else valid_mask
     frontier = mx.minimum(prefix_lengths(settings, before, valid) + 1, valid.sum(axis=1))
-    counted = valid & (mx.arange(after.shape[1]) < frontier[:, None])
+    counted = all_of(valid, mx.arange(after.shape[1]) < frontier[:, None])
     # A product and not a select: a NaN anywhere in the row must reach the sum.
     fall = (before.astype(mx.float32) - after.astype(mx.float32)) * counted
     return fall.sum(axis=1) / mx.maximum(counted.sum(axis=1), 1)
@@ -121,29 +122,29 @@ def select_lengths(
 ) -> list[mx.array]:
     active = mx.array(True) if active is None else active
     normal = bounded_lengths(settings, sampled_ids, normal_failure, remaining, stop_ids, valid_mask)
-    waits = active & mx.equal(normal, 0)
+    waits = all_of(active, mx.equal(normal, 0))
     ponder = ponder + waits.astype(mx.int32)
     stagnation = stagnation + waits.astype(mx.int32)
 
     progress = _progress(settings, previous_failure, normal_failure, valid_mask)
     if settings.progress_resets:
-        stagnation = mx.where(waits & (progress >= settings.min_progress), 0, stagnation)
+        stagnation = mx.where(all_of(waits, progress >= settings.min_progress), 0, stagnation)
     stuck = stagnation >= settings.stagnation_threshold
     if not settings.progress_resets:
-        stuck = stuck & (progress <= settings.min_progress)
+        stuck = all_of(stuck, progress <= settings.min_progress)
     if settings.max_ponder_steps:
-        stuck = stuck | (ponder >= settings.max_ponder_steps)
-    jumps = mx.stop_gradient(waits & stuck)
+        stuck = any_of(stuck, ponder >= settings.max_ponder_steps)
+    jumps = mx.stop_gradient(all_of(waits, stuck))
 
     reach = _capped(_affordable(jump_failure, valid_mask, settings.jump_budget), remaining)
     reach = stop_lengths(settings, greedy_ids, reach, stop_ids)
     lengths = mx.where(jumps, reach, normal) * active
-    resets = (normal > 0) | (lengths > 0)
+    resets = any_of(normal > 0, lengths > 0)
     return [
         normal,
         lengths,
         mx.where(jumps[:, None], greedy_ids, sampled_ids),
-        jumps & (lengths > 0),
+        all_of(jumps, lengths > 0),
         mx.where(resets, 0, ponder).astype(mx.int32),
         mx.where(resets, 0, stagnation).astype(mx.int32),
     ]
@@ -161,7 +162,7 @@ def commit_reasons(
         reasons = mx.where(jump_rows, COMMIT_REASON_FORCED_JUMP, reasons)
     if token_ids is not None:
         committed = mx.arange(token_ids.shape[1]) < lengths[:, None]
-        ends = mx.any(committed & is_stop(token_ids, stop_ids, settings.stop_count), axis=-1)
+        ends = mx.any(all_of(committed, is_stop(token_ids, stop_ids, settings.stop_count)), axis=-1)
         reasons = mx.where(ends, COMMIT_REASON_TERMINAL, reasons)
     return mx.where(lengths > 0, reasons, COMMIT_REASON_NONE)
 
@@ -181,15 +182,18 @@ def commit_step(
     active: mx.array | None,
     valid_mask: mx.array | None,
 ) -> list[mx.array]:
-    usable = ~(mx.isnan(sampled_confidence) | mx.isnan(greedy_confidence) | mx.isnan(entropy))
+    usable = ~any_of(*map(mx.isnan, (sampled_confidence, greedy_confidence, entropy)))
     normal_failure, jump_failure = (
         mx.where(usable, commit_confidence(settings.confidence, confidence, entropy), 1)
         for confidence in (sampled_confidence, greedy_confidence)
     )
-    valid_mask = usable if valid_mask is None else usable & valid_mask
+    valid_mask = usable if valid_mask is None else all_of(usable, valid_mask)
     failures = normal_failure, jump_failure, previous_failure
     rows = ponder, stagnation, stop_ids, remaining, active, valid_mask
     decision = select_lengths(settings.selection, sampled_ids, greedy_ids, *failures, *rows)
+    # The op returns each counter twice, and mx.vmap garbles a repeated output unless its mapped
+    # axis is already first. A reshape puts it there.
+    decision[4:] = [x.reshape(len(x), 1).squeeze(1) for x in decision[4:]]
     lengths, token_ids, jump_rows = decision[1:4]
     reasons = commit_reasons(settings.selection, lengths, stop_ids, jump_rows, token_ids)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ..settings import MARKS_PER_WORD, REPEATED, SUPPRESSED, Scoring
+from .masks import all_of
 
 # Sums go level by level, this many terms at a time, which bounds their rounding error.
 FAN_IN = 32
@@ -27,6 +28,11 @@ def per_position(rows: mx.array, positions: int) -> mx.array:
     return rows if len(rows) in (1, positions) else mx.repeat(rows, positions // len(rows), axis=0)
 
 
+def mark_units() -> mx.array:
+    """The place value of each token's two bits within a word of marks."""
+    return mx.array([4**place for place in range(MARKS_PER_WORD)], mx.uint32)
+
+
 def capped(logits: mx.array, softcap: float) -> mx.array:
     return softcap * mx.tanh(logits / softcap) if softcap else logits
 
@@ -44,18 +50,19 @@ def weigh(
 ) -> Weights:
     x = mx.flatten(logits, 0, -2).astype(mx.float32)
     if marks is not None:
-        bits = marks[..., None] >> mx.arange(0, 2 * MARKS_PER_WORD, 2, dtype=mx.uint32)
+        bits = marks[..., None] // mark_units()
         bits = per_position(mx.flatten(bits, 1)[:, : x.shape[1]], len(x))
         lowered = mx.where(x < 0, x * settings.penalty, x / settings.penalty)
-        x = mx.where(bits & SUPPRESSED, -math.inf, mx.where(bits & REPEATED, lowered, x))
+        x = mx.where(bits // REPEATED % 2, lowered, x)
+        x = mx.where(bits // SUPPRESSED % 2, -math.inf, x)
     if cutoff is not None:
         x = mx.where(x < per_position(mx.flatten(cutoff), len(x)), -math.inf, x)
 
     peak = x.max(axis=1, keepdims=True)
     best = capped(peak, settings.softcap)
     temperature = scoring_temperature(per_position(temperature, len(x)))
-    usable = (peak > -math.inf) & mx.isfinite(best) & (temperature > 0)
-    kept = usable & (x > -math.inf)
+    usable = all_of(peak > -math.inf, mx.isfinite(best), temperature > 0)
+    kept = all_of(usable, x > -math.inf)
     gap = mx.where(kept, mx.maximum(capped(x, settings.softcap) - best, -FLOAT_MAX), 0)
     log_weights = mx.maximum(gap / mx.where(usable, temperature, 1), -FLOAT_MAX)
     weights = mx.where(kept, mx.exp(log_weights), 0)
