@@ -1,6 +1,7 @@
 """Checks and conversions that several ops share."""
 
 import math
+import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from numbers import Integral, Real
@@ -21,7 +22,7 @@ def number(
 ) -> float:
     """A finite number from ``low`` to ``high``, or strictly ``above`` low."""
     real = isinstance(value, float | int | Real) and not isinstance(value, bool)
-    if not (real and low <= value <= high and value < math.inf and not (above and value == low)):
+    if not (real and low <= value <= high and _is_finite(value) and not (above and value == low)):
         interval = f"{'(' if above else '['}{low:g}, {high:g}{')' if high == math.inf else ']'}"
         raise ValueError(f"[{op}] {name} must be a number in {interval}, not {value!r}.")
     return float(value)
@@ -40,6 +41,10 @@ def id_tuple(op: str, name: str, ids: Any) -> tuple[int, ...]:
         if type(value) is not int and not _is_integer(value):
             raise ValueError(f"[{op}] {name} must hold integer token ids, not {value!r}.")
     return tuple(map(int, values))
+
+
+def _is_finite(value: Any) -> bool:
+    return value <= sys.float_info.max if isinstance(value, int) else math.isfinite(value)
 
 
 def _is_integer(value: Any) -> bool:

@@ -68,6 +68,12 @@ def commit_step(
         The decision, and the next state, already shifted by each row's commit length.
     """
     op = "commit_step"
+    if not isinstance(stats, (tuple, list)) or len(stats) != len(TokenStats._fields):
+        raise ValueError(f"[{op}] stats must come from token_stats, not {type(stats).__name__}.")
+    if not isinstance(state, (tuple, list)) or len(state) != len(CommitState._fields):
+        raise ValueError(f"[{op}] state must be a CommitState, not {type(state).__name__}.")
+    if not isinstance(policy, CommitPolicy):
+        raise ValueError(f"[{op}] policy must be a CommitPolicy, not {type(policy).__name__}.")
     sampled_ids, sampled_confidence, greedy_ids, greedy_confidence, entropy, _ = stats
     failure_rate, ponder, stagnation = state
     shape = canvas_shape(op, "stats.sampled_ids", sampled_ids)
