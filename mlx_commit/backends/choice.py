@@ -9,11 +9,16 @@ import mlx.core as mx
 
 from .contract import Backend, StreamOrDevice
 from .cpu import CpuBackend
+from .gpu import CUDA, METAL, GpuBackend
 
 FALLBACK = "fallback"
 ENVIRONMENT_VARIABLE = "MLX_COMMIT_BACKEND"
 
-BACKENDS: dict[str, Backend] = {"cpu": CpuBackend()}
+BACKENDS: dict[str, Backend] = {
+    "metal": GpuBackend(METAL),
+    "cuda": GpuBackend(CUDA),
+    "cpu": CpuBackend(),
+}
 
 
 class _Override(threading.local):

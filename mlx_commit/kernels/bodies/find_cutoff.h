@@ -1,0 +1,39 @@
+// One threadgroup to a position. Tiles whose peak is below the keys in question are never read.
+
+#include "../radix.h"
+#include "open_softmax.h"
+
+MC_SHARED mc::Scratch scratch;
+MC_SHARED mc::Counter low_words[mc::kBins];
+MC_SHARED mc::Counter high_words[mc::kBins];
+MC_SHARED mc::Ulong segments[mc::kLanes];
+const mc::Group group = mc::group_of(at, &scratch);
+const mc::Histogram histogram = {low_words, high_words, segments};
+
+float lowest = -mc::infinity();
+if (softmax.usable) {
+  if (settings.top_k) {
+    lowest = mc::highest_reaching<false>(group, histogram, row, tiles, softmax,
+                                         mc::reached_by(group, tiles, settings.top_k),
+                                         mc::Ulong(settings.top_k), 0);
+  }
+  if (settings.top_p < 1) {
+    mc::Ulong target = 0;
+    if (!settings.top_k) {
+      // Even a whole vocabulary of tokens this light holds less than the mass that top_p drops.
+      const float light = 0.5f * (1 - settings.top_p) * softmax.mass / float(row.vocab);
+      lowest = mc::logit_weighing(softmax.curve, light);
+      target = mc::Ulong(settings.top_p * softmax.mass * MC_UNIT_MASS);
+    }
+    lowest = mc::highest_reaching<true>(group, histogram, row, tiles, softmax, lowest, target,
+                                        settings.top_p);
+  }
+  if (settings.min_p > 0) {
+    lowest = mc::larger_number(lowest, settings.min_p < 1
+                                           ? mc::logit_weighing(softmax.curve, settings.min_p)
+                                           : softmax.peak);
+  }
+}
+if (at.index == 0) {
+  least_kept[at.row] = mc::at_most(lowest, softmax.peak);
+}

@@ -1,0 +1,18 @@
+// One simdgroup to a tile.
+
+#include "open_softmax.h"
+
+const int start = at.x / mc::kLanes * mc::kTile;
+if (start >= row.vocab) {
+  return;
+}
+
+float x[mc::kPerLane];
+mc::load_logits<mc::kPerLane>(row, start, at.lane, x);
+mc::to_gaps<mc::kPerLane>(softmax.curve, x);
+const float peak_probability = 1 / softmax.mass;
+MC_UNROLL
+for (int i = 0; i < mc::kPerLane; ++i) {
+  x[i] = mc::weight_of(x[i]) * peak_probability;
+}
+mc::store_tile(probabilities + mc::Long(at.row) * row.vocab, row.vocab, start, at.lane, x);
