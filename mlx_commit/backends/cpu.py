@@ -93,9 +93,9 @@ class CpuBackend:
         module, problem = native.primitive()
         if module is None:
             warnings.warn(
-                f"mlx_commit cannot use its lazy CPU primitive: {problem} The SIMD kernels will run "
-                "eagerly, and pure MLX will serve under mx.compile, mx.vmap and mx.grad. To rebuild, "
-                f"run: {native.rebuild_command()}",
+                f"mlx_commit cannot use its lazy CPU primitive: {problem} The SIMD kernels will "
+                "run eagerly, and pure MLX will serve under mx.compile, mx.vmap and mx.grad. "
+                + native.remedy(),
                 RuntimeWarning,
                 stacklevel=1,
             )
@@ -192,4 +192,10 @@ class _Rules:
             return transforms.jvp(self._launch, self.kernel, self.settings, inputs, tangents)
 
     def output_shapes(self, inputs: Inputs) -> Sequence[tuple[int, ...]]:
+        # Marks and filters were made for the vocabulary that was traced.
+        if self.kernel.inputs[0] == "logits" and inputs[0].shape[-1] != self.settings.vocab:
+            raise ValueError(
+                f"[{self.kernel.name}] A shapeless compile cannot change the vocabulary, from "
+                f"{self.settings.vocab} to {inputs[0].shape[-1]}. Compile once for each."
+            )
         return self.kernel.layout(inputs, self.settings)[0]

@@ -1,11 +1,21 @@
-"""Loading the two native modules, either of which may be missing or stale."""
+"""Loading the two native modules, either of which may be missing or stale, and mending them."""
 
+import json
+import re
+import shlex
+import sys
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import mlx.core as mx
+
+MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
+
+_LINUX_BACKENDS = {"mlx-cpu": "[cpu]", "mlx-cuda-12": "[cuda12]", "mlx-cuda-13": "[cuda13]"}
 
 
 class Loaded(NamedTuple):
@@ -13,29 +23,102 @@ class Loaded(NamedTuple):
     problem: str | None
 
 
-def rebuild_command() -> str:
-    return "pip install --force-reinstall --no-deps --no-build-isolation ."
-
-
 @cache
 def simd() -> Loaded:
     """The kernels, which work with any MLX."""
-    try:
-        return Loaded(import_module("mlx_commit._simd"), None)
-    except ImportError as error:
-        return Loaded(None, f"its kernels were not built ({error}).")
+    return _load(
+        "_simd", "its kernels were not built, which takes a C++20 compiler and Python's headers."
+    )
 
 
 @cache
 def primitive() -> Loaded:
     """The lazy primitive, which works only with the MLX that it was built for."""
-    try:
-        target = import_module("mlx_commit._primitive_target").MLX_VERSION
-        if target != mx.__version__:
-            return Loaded(None, f"it was built for MLX {target}, and this is {mx.__version__}.")
-        module = import_module("mlx_commit._primitive")
-    except ImportError as error:
-        return Loaded(None, f"it was not built ({error}).")
-    if not module.knows_mlx_arrays():
+    target = built_for()
+    if target is None:
+        return Loaded(None, "it was not built.")
+    if target != MLX_VERSION:
+        return Loaded(None, f"it was built for MLX {target}, and this is {MLX_VERSION}.")
+    loaded = _load("_primitive", f"it did not compile against MLX {target}.")
+    if loaded.module and not loaded.module.knows_mlx_arrays():
         return Loaded(None, "it was built with another version of nanobind than MLX was.")
-    return Loaded(module, None)
+    return loaded
+
+
+def built_for() -> str | None:
+    """The MLX version that the build saw, if it got that far."""
+    module = _load("_primitive_target", "").module
+    return module.MLX_VERSION if module else None
+
+
+def _load(name: str, if_absent: str) -> Loaded:
+    try:
+        return Loaded(import_module(f"mlx_commit.{name}"), None)
+    except ModuleNotFoundError:
+        return Loaded(None, if_absent)
+    except ImportError as error:
+        return Loaded(None, f"{name} cannot be loaded ({error}).")
+
+
+def remedy() -> str:
+    """How to get native modules that match this MLX. Where a command can, it ends the text."""
+    if command := _rebuild_command():
+        return f"To rebuild, run: {command}"
+    advice = "This install's source is not at hand: install mlx-commit from its source again"
+    target = built_for()
+    if target is None or target == MLX_VERSION or not _is_release(target):
+        return f"{advice}, with MLX_COMMIT_BUILD_FOR={MLX_VERSION} set."
+    extra = next((extra for name, extra in _LINUX_BACKENDS.items() if _record(name, "RECORD")), "")
+    command = shlex.join([*_installer()[0], f"mlx{extra}=={target}"])
+    return f"{advice}, or to go back to MLX {target}, run: {command}"
+
+
+def _rebuild_command() -> str | None:
+    """The shell command that builds this install again for this MLX, if its source is known."""
+    if (source := _source()) is None:
+        return None
+    install, afresh = _installer()
+    words = [*install, *afresh, "--no-deps", *source]
+    if _is_release(MLX_VERSION):
+        return f"MLX_COMMIT_BUILD_FOR={MLX_VERSION} {shlex.join(words)}"
+    # An isolated build cannot fetch an MLX that the user built.
+    tools = shlex.join([*install, "scikit-build-core", "nanobind", "cmake"])
+    return f"{tools} && {shlex.join([*words, '--no-build-isolation'])}"
+
+
+def _is_release(version: str) -> bool:
+    return re.fullmatch(r"\d+\.\d+\.\d+", version) is not None
+
+
+def _installer() -> tuple[list[str], list[str]]:
+    """The command that installed the package, and its flags to ignore what it has built before."""
+    if _record("mlx-commit", "INSTALLER").strip() == "uv":
+        return ["uv", "pip", "install", "--python", sys.executable], ["--reinstall", "--no-cache"]
+    return [sys.executable, "-m", "pip", "install"], ["--force-reinstall", "--no-cache-dir"]
+
+
+def _source() -> list[str] | None:
+    """The arguments that install from the same source, which PEP 610 has installers record."""
+    origin = json.loads(_record("mlx-commit", "direct_url.json") or "{}")
+    if "url" not in origin:
+        return None
+    url = origin["url"]
+    parts = urlsplit(url)
+    path = Path(unquote(parts.path))
+    if path.suffix == ".whl" or (parts.scheme == "file" and not path.exists()):
+        return None
+    if origin.get("dir_info", {}).get("editable"):
+        return ["--editable", str(path)]
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    if "subdirectory" in origin:
+        url += f"#subdirectory={origin['subdirectory']}"
+    return [f"mlx-commit @ {url}"]
+
+
+def _record(distribution: str, name: str) -> str:
+    """A file of an installed distribution's metadata, or nothing."""
+    from importlib import metadata  # Slow to import, and needed only when something is wrong.
+
+    found = next(iter(metadata.distributions(name=distribution)), None)
+    return (found and found.read_text(name)) or ""

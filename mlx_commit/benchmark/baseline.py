@@ -139,7 +139,7 @@ def step(
     )
     decision = select((stats.sampled_ids, stats.greedy_ids), risks, state, limits, policy)
     _, lengths, tokens, jumps, _, _ = decision
-    return CommitDecision(*decision, reasons(lengths, jumps, tokens, policy.stop_token_ids))
+    return CommitDecision._make([*decision, reasons(lengths, jumps, tokens, policy.stop_token_ids)])
 
 
 # Statistics of logits, [..., vocab].
@@ -160,13 +160,13 @@ def scores(
     """What the softmax is taken of, in float32."""
     x = logits.astype(mx.float32)
     if repetition_penalty:
-        recent = mx.array(recent_ids)
+        recent = mx.array(list(recent_ids))
         seen = x[..., recent]
         x[..., recent] = mx.where(seen > 0, seen / repetition_penalty, seen * repetition_penalty)
     if softcap:
         x = mx.tanh(x / softcap) * softcap
     if suppress_ids:
-        x[..., mx.array(suppress_ids)] = -math.inf
+        x[..., mx.array(list(suppress_ids))] = -math.inf
     if temperature not in (0, 1):
         x = x / temperature
     if top_k:
@@ -211,10 +211,11 @@ def top_two_margin(x: mx.array) -> mx.array:
 
 def accept(rule: AcceptanceRule, proposal: Proposal, candidates: mx.array) -> mx.array:
     """For scores without NaN, and for `DraftMatch`, candidates that form a prefix."""
-    score, *others = (getattr(proposal, name) for name in rule.needs)
+    needed: list[mx.array] = [getattr(proposal, name) for name in rule.needs]
+    score = needed[0]
     columns = mx.arange(candidates.shape[1])
     if isinstance(rule, DraftMatch):
-        goes_on = _leading(mx.equal(score, others[0]) & ~_is_stop(score, rule.stop_token_ids))
+        goes_on = _leading(mx.equal(score, needed[1]) & ~_is_stop(score, rule.stop_token_ids))
         length = mx.minimum(goes_on.sum(axis=1) + 1, rule.max_length or len(columns))
         return _before(length, len(columns)) & candidates
 

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_commit
+from mlx_commit.backends.native import MLX_VERSION
 
 
 def describe() -> dict[str, Any]:
@@ -14,7 +15,7 @@ def describe() -> dict[str, Any]:
     return {
         "versions": {
             "mlx-commit": mlx_commit.__version__,
-            "MLX": mx.__version__,  # type: ignore[attr-defined]
+            "MLX": MLX_VERSION,
             "Python": platform.python_version(),
         },
         "system": f"{system} {platform.machine()}",

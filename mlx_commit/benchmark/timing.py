@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import mlx.core as mx
 
@@ -15,6 +15,7 @@ from mlx_commit.backends.choice import BACKENDS
 
 # Builds some work and returns its lazy arrays, in any tree.
 Call: TypeAlias = Callable[[], Any]
+Name = TypeVar("Name")
 
 _TURNS = 5
 _SLOW_CALL_PATIENCE = 4
@@ -38,8 +39,8 @@ def seconds_once(call: Call) -> float:
 
 
 def median_seconds(
-    calls: Mapping[str, Call], seconds: float = 0.3, *, warm_up: bool = True
-) -> dict[str, float]:
+    calls: Mapping[Name, Call], seconds: float = 0.3, *, warm_up: bool = True
+) -> dict[Name, float]:
     """Give each call about `seconds`, in turns, so that drift in the machine hits all alike.
 
     A call slower than that runs a few times, or once. Leave out `warm_up` if they have just run.
@@ -47,7 +48,7 @@ def median_seconds(
     if warm_up:
         for call in calls.values():
             mx.eval(call())
-    samples: dict[str, list[float]] = defaultdict(list)
+    samples: dict[Name, list[float]] = defaultdict(list)
     for _ in range(_TURNS):
         for name, call in calls.items():
             if sum(samples[name]) > _SLOW_CALL_PATIENCE * seconds:

@@ -1,0 +1,72 @@
+# Every target sets up what it needs, in .venv. See docs/development.md.
+
+PYTHON ?= python3
+VENV ?= .venv
+# MLX's backend on Linux: cpu, cuda12 or cuda13. On macOS these extras add nothing.
+BACKEND ?= cpu
+# Passed to pytest, as in: make test ARGS="-k commit_step"
+ARGS ?=
+
+BIN := $(VENV)/bin
+EXTRAS := $(BACKEND),models,test,dev
+STAMP := $(VENV)/.built-$(BACKEND)
+CONSTRAINTS := tools/constraints.txt
+BUILD_INPUTS := CMakeLists.txt pyproject.toml tools/build_backend.py $(CONSTRAINTS) \
+	$(wildcard mlx_commit/kernels/*.h) $(shell find csrc)
+CLANG_SOURCES = $(shell find csrc mlx_commit tests bench -name metal_stdlib -o -name '*.h' \
+	-o -name '*.cpp' -o -name '*.metal' -o -name '*.cu' -o -name '*.cuh')
+
+# MLX's Linux CPU wheel has a reference BLAS, on which a model's forward pass is many times slower.
+OPENBLAS := $(firstword $(wildcard \
+	/usr/lib/$(shell uname -m)-linux-gnu/libopenblas.so.0 /usr/lib64/libopenblas.so.0 \
+	/usr/lib/libopenblas.so.0))
+WITH_BLAS := $(if $(OPENBLAS),LD_PRELOAD="$(strip $(OPENBLAS) $(LD_PRELOAD))")
+
+BENCH := $(BIN)/python -m pytest bench -q --benchmark-columns=median,iqr,rounds \
+	--benchmark-sort=mean --benchmark-name=short
+
+.PHONY: setup demo test test-install bench bench-targets lint format
+
+setup: $(STAMP)
+
+demo: setup
+	$(WITH_BLAS) $(BIN)/mlx-commit fill "The capital [MASK] France is [MASK]."
+	@echo
+	$(WITH_BLAS) TRANSFORMERS_VERBOSITY=error $(BIN)/python examples/demo.py
+
+# Workers that each start a pool of BLAS threads only get in one another's way.
+test: setup
+	$(WITH_BLAS) OPENBLAS_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest $(ARGS)
+
+test-install: setup
+	$(WITH_BLAS) $(BIN)/python -m pytest tests/install/scenarios.py $(ARGS)
+
+bench: setup
+	$(BENCH) $(ARGS)
+
+bench-targets: setup
+	$(BENCH) -m target $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CLANG_SOURCES)
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CLANG_SOURCES)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+		sys.exit("Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(STAMP): $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing into $(VENV) and building the native modules. The first time takes minutes."
+	MLX_COMMIT_BUILD_FOR=$(shell sed -n 's/^mlx==//p' $(CONSTRAINTS)) \
+	SKBUILD_CMAKE_DEFINE=MLX_COMMIT_STRICT=ON SKBUILD_BUILD_DIR=$(VENV)/build \
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS) \
+		--editable ".[$(EXTRAS)]"
+	@touch $@

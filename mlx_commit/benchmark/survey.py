@@ -1,0 +1,85 @@
+"""The short run of `mlx-commit bench`: the workloads that tell most about a machine."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_commit.backends.choice import BACKENDS
+from mlx_commit.backends.gpu import THREADGROUP_SIZES, GpuBackend
+from mlx_commit.benchmark.timing import Call, median_seconds, peak_bytes
+from mlx_commit.benchmark.workloads import Workload, arrays_in, on_canvas, on_logits
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    shape: tuple[int, int]
+    agrees: bool  # with the eager baseline, at every threadgroup size
+    seconds: float
+    eager_seconds: float
+    compiled_seconds: float
+    peak_bytes: int
+    eager_peak_bytes: int
+    # Of logits read and results written. A canvas is too small for the memory to matter.
+    bytes_per_second: float | None
+    threadgroup_seconds: dict[int, float]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.shape[0]} x {self.shape[1]}"
+
+
+def workloads() -> list[Workload]:
+    """For the default device. On a CPU the baselines would take minutes over a full canvas."""
+    chosen = [
+        on_canvas("drop-in ops chained", 1, 256),
+        *(on_canvas("commit_step", *shape) for shape in [(1, 256), (64, 256), (256, 1024)]),
+        on_canvas("EntropyBound", 1, 256),
+        *(on_logits("token_stats", 32, vocab) for vocab in (131072, 157184, 262144)),
+        *(on_logits("token_stats", 32, 262144, variant) for variant in ("softcap", "all filters")),
+        on_logits("token_probabilities", 32, 262144),
+        on_logits("top_two_margin", 32, 262144),
+    ]
+    if mx.default_device().type == mx.gpu:
+        chosen += [on_logits("token_stats", 256, 262144, variant) for variant in ("", "softcap")]
+    return chosen
+
+
+def measure(workload: Workload, backend: str, seconds: float) -> Measurement:
+    """Check, then time, under `on_backend(backend)`. Each contender gets about `seconds`."""
+    data = workload.make_input()
+    calls = workload.calls(data)
+    by_size = _by_threadgroup_size(backend, calls["ours"])
+    expected = calls["eager"]()
+    agrees = all(workload.agree(call(), expected) for call in (calls["ours"], *by_size.values()))
+    del expected
+
+    peaks = peak_bytes(calls["ours"]), peak_bytes(calls["eager"])
+    mx.eval(calls["compiled"]())
+    times = median_seconds(calls, seconds, warm_up=False)
+    traffic = sum(array.nbytes for array in arrays_in([data, calls["ours"]()]))
+    return Measurement(
+        workload.name,
+        workload.shape,
+        agrees,
+        times["ours"],
+        times["eager"],
+        times["compiled"],
+        *peaks,
+        traffic / times["ours"] if workload.reads_logits else None,
+        median_seconds(by_size, seconds),
+    )
+
+
+def _by_threadgroup_size(name: str, call: Call) -> dict[int, Call]:
+    backend = BACKENDS.get(name)
+    if not isinstance(backend, GpuBackend):
+        return {}
+
+    def sized(size: int) -> Any:
+        with backend.threadgroups(size):
+            return call()
+
+    return {size: partial(sized, size) for size in THREADGROUP_SIZES}
