@@ -108,21 +108,22 @@ def _merge(
     total = mass.sum(axis=1, keepdims=True)
     total = mx.where(total > 0, total, math.nan)
     share = mass / total
-
-    def weighted(values: mx.array) -> mx.array:
-        return mx.where(mx.equal(share, 0), 0, share * values)
+    entropy = mx.where(mx.equal(share, 0), 0, share * (entropy - mx.log(share)))
+    # Formed so that a sampled greedy token gets exactly the greedy confidence.
+    weight = peak_weight(score_temperature) * (sampled_confidence / greedy_confidence)
+    confidence = mx.where(is_empty, 0, weight) / total
 
     greedy_rank = mx.argmax(peak, axis=1, keepdims=True)
     if token_ids is None:
         speed = mx.where(is_empty, 0, peak_weight(draw_temperature) / time)
         rank = mx.where(draw_temperature > 0, mx.argmax(speed, axis=1, keepdims=True), greedy_rank)
-        sampled = pick(sampled_ids, rank).view(mx.int32), pick(weighted(sampled_confidence), rank)
+        sampled = pick(sampled_ids, rank).view(mx.int32), pick(confidence, rank)
     else:  # Only the shard that holds a token gives it any confidence.
-        sampled = token_ids.astype(mx.int32), weighted(sampled_confidence).sum(axis=1)
+        sampled = token_ids.astype(mx.int32), confidence.sum(axis=1)
     return [
         *sampled,
         pick(greedy_ids, greedy_rank).view(mx.int32),
         1 / total,
-        weighted(entropy - mx.log(share)).sum(axis=1),
+        entropy.sum(axis=1),
         best / scoring_temperature(score_temperature) + mx.log(total),
     ]
