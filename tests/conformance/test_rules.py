@@ -90,12 +90,15 @@ def test_rule(rule):
     check(rule, random_proposal(30, 32)[0])
 
 
-@pytest.mark.parametrize("width", [1025, 4100])
-def test_long_canvases(width):
+@pytest.mark.parametrize("width", [1025, 4096, 4100])
+def test_long_canvases(backend, width):
     proposal, candidates = random_proposal(4, width)
     candidates |= mx.arange(width) % 3 > 0
     for rule in (Threshold(), EntropyBound(2.5), Factor(3.3), TopK(1000), RULES[-1], DraftMatch()):
-        check(rule, proposal, candidates)
+        # A GPU ranks at most 4096 positions.
+        is_ranked = not isinstance(rule, Threshold | DraftMatch)
+        with backend.rare_form(is_ranked and width > 4096 and backend.name != "cpu"):
+            check(rule, proposal, candidates)
 
 
 def test_a_single_short_row():

@@ -1,0 +1,30 @@
+"""The API reference runs, and leaves nothing out."""
+
+import re
+from pathlib import Path
+
+import mlx_commit
+from mlx_commit import CommitPolicy
+
+PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+
+
+def test_the_examples_run():
+    names = {}
+    exec("\n".join(blocks("python")), names)
+    assert names["accepted"].sum().item() == 4
+
+
+def test_the_policy_file_loads(tmp_path):
+    (text,) = blocks("json")
+    (tmp_path / "policy.json").write_text(text)
+    assert CommitPolicy.load(tmp_path / "policy.json") != CommitPolicy()
+
+
+def test_every_function_class_and_setting_is_mentioned():
+    exported = [name for name in mlx_commit.__all__ if not name.isupper() and name != "patch"]
+    assert [name for name in (*exported, *vars(CommitPolicy())) if name not in PAGE] == []
