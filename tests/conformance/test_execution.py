@@ -7,16 +7,26 @@ import mlx.core as mx
 import pytest
 
 import mlx_commit
-from mlx_commit import token_stats, use_backend
+from mlx_commit import CommitPolicy, commit_step, token_stats, use_backend
+from tests.gpu.simulated import simulated_metal
 
 from .arrays import assert_same, primitives, to_numpy
+from .canvases import random_step
 from .catalogue import OPS, each_op
 from .logits import LARGE_VOCAB, assert_describes, assert_possible, expected_for, varied_logits
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 # Nodes that only describe memory or carry a transform's rules.
-BOOKKEEPING = {"Broadcast", "CustomTransforms", "ExpandDims", "Flatten", "Reshape", "Squeeze"}
+BOOKKEEPING = {
+    "Broadcast",
+    "CustomTransforms",
+    "ExpandDims",
+    "Flatten",
+    "Reshape",
+    "Squeeze",
+    "StopGradient",
+}
 SOFTMAX_OPS = ("token_stats", "filtered_stats", "probabilities", "margin")
 
 
@@ -33,6 +43,23 @@ def test_an_op_is_one_compute_primitive(name):
     kernels = [node for node in primitives(*op(*op.inputs())) if node not in BOOKKEEPING]
     # A GPU reduces a long row in two kernels: its tiles, and then their summaries.
     assert op.launches <= len(kernels) <= op.launches * (2 if name in SOFTMAX_OPS else 1), kernels
+
+
+@pytest.mark.only_on("simulated")
+def test_other_numbers_compile_no_new_kernel():
+    stats, state, limits = random_step(8, 9)
+
+    def run(number, ids):
+        policy = CommitPolicy(failure_budget=number, stop_token_ids=ids, top_k=len(ids))
+        options = {"temperature": number, "softcap": 9 * number, "top_p": number, "top_k": len(ids)}
+        mx.eval(commit_step(stats, state, policy, **limits))
+        mx.eval(token_stats(varied_logits(77), suppress_ids=ids, **options))
+
+    with simulated_metal() as simulator:
+        run(0.2, [1])
+        known = set(simulator.sources)
+        run(0.7, range(16))
+        assert simulator.sources == known
 
 
 @each_op

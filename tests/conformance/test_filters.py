@@ -8,7 +8,16 @@ import pytest
 
 from mlx_commit import token_probabilities, token_stats
 
-from .arrays import INF, NAN, assert_same, assert_values, each_float_type, to_mlx, to_numpy
+from .arrays import (
+    FLOAT_TYPES,
+    INF,
+    NAN,
+    assert_same,
+    assert_values,
+    each_float_type,
+    to_mlx,
+    to_numpy,
+)
 from .logits import (
     LARGE_VOCAB,
     PROBABILITY_TOLERANCE,
@@ -111,6 +120,34 @@ def test_cutoffs_of_rows_that_mislead_a_subsample(backend, options):
         rows["constant"],
     ]
     check_cutoff(to_mlx(logits), **options)
+
+
+def random_case(seed):
+    rng = np.random.default_rng(seed)
+
+    def sometimes(value):
+        return value if rng.random() < 0.5 else None
+
+    vocab = int(np.exp(rng.uniform(1, 8.5)))
+    rows = np.stack(list(varied_rows(vocab, seed).values())) * np.exp(rng.uniform(-3, 1))
+    temperature = np.exp(rng.uniform(-2.5, 2))
+    options = {
+        "temperature": temperature,
+        "softcap": sometimes(temperature * rng.uniform(1, 100)),
+        "top_k": sometimes(int(np.exp(rng.uniform(0, np.log(vocab))))),
+        "top_p": sometimes(1 - np.exp(rng.uniform(-7, -0.01))),
+        "min_p": sometimes(np.exp(rng.uniform(-12, 0))),
+        "repetition_penalty": rng.choice([0.5, 2]),  # Exact, so that it makes the oracle's ties.
+        "recent_ids": rng.integers(0, vocab, 8).tolist(),
+    }
+    return to_mlx(rows, FLOAT_TYPES[seed % 3]), options
+
+
+def test_random_options(backend):
+    for seed in range(6 if backend.simulated else 24):
+        logits, options = random_case(seed)
+        print(seed, logits.shape, options)  # Shown if the case fails.
+        check_cutoff(logits, **options)
 
 
 def test_tokens_tied_at_a_cutoff_all_stay():
