@@ -9,8 +9,10 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 EXTRAS := $(BACKEND),models,test,dev
-STAMP := $(VENV)/.built-$(BACKEND)
+BUILT := $(VENV)/.built-$(BACKEND)
 CONSTRAINTS := tools/constraints.txt
+MLX_VERSION := $(shell sed -n 's/^mlx==//p' $(CONSTRAINTS))
+PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 BUILD_INPUTS := CMakeLists.txt pyproject.toml tools/build_backend.py $(CONSTRAINTS) \
 	$(wildcard mlx_commit/kernels/*.h) $(shell find csrc)
 CLANG_SOURCES = $(shell find csrc mlx_commit tests bench -name metal_stdlib -o -name '*.h' \
@@ -25,9 +27,14 @@ WITH_BLAS := $(if $(OPENBLAS),LD_PRELOAD="$(strip $(OPENBLAS) $(LD_PRELOAD))")
 BENCH := $(BIN)/python -m pytest bench -q --benchmark-columns=median,iqr,rounds \
 	--benchmark-sort=mean --benchmark-name=short
 
-.PHONY: setup demo test test-install bench bench-targets lint format
+.PHONY: setup setup-nvrtc demo test test-install bench bench-targets lint format
 
-setup: $(STAMP)
+setup: $(BUILT)
+
+# For the test that compiles the CUDA kernels. Kept apart, since it has a libmlx of its own.
+setup-nvrtc: setup
+	$(PIP_INSTALL) --upgrade --no-deps --target $(VENV)/cuda \
+		mlx-cuda-13==$(MLX_VERSION) "nvidia-cuda-nvrtc==13.*" "nvidia-cuda-runtime==13.*"
 
 demo: setup
 	$(WITH_BLAS) $(BIN)/mlx-commit fill "The capital [MASK] France is [MASK]."
@@ -63,10 +70,9 @@ $(BIN)/pip:
 		sys.exit("Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(STAMP): $(BUILD_INPUTS) | $(BIN)/pip
+$(BUILT): $(BUILD_INPUTS) | $(BIN)/pip
 	@echo "Installing into $(VENV) and building the native modules. The first time takes minutes."
-	MLX_COMMIT_BUILD_FOR=$(shell sed -n 's/^mlx==//p' $(CONSTRAINTS)) \
-	SKBUILD_CMAKE_DEFINE=MLX_COMMIT_STRICT=ON SKBUILD_BUILD_DIR=$(VENV)/build \
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS) \
-		--editable ".[$(EXTRAS)]"
+	MLX_COMMIT_BUILD_FOR=$(MLX_VERSION) SKBUILD_CMAKE_DEFINE=MLX_COMMIT_STRICT=ON \
+	SKBUILD_BUILD_DIR=$(VENV)/build \
+	$(PIP_INSTALL) --constraint $(CONSTRAINTS) --editable ".[$(EXTRAS)]"
 	@touch $@

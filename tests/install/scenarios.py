@@ -17,6 +17,9 @@ MODEL = "answerdotai/ModernBERT-base"
 NEWEST, PREVIOUS, OTHER_NANOBIND, OLDEST = "0.32.5", "0.32.4", "0.32.2", "0.32.1"
 RELEASES = (OLDEST, OTHER_NANOBIND, "0.32.3", PREVIOUS, NEWEST)
 
+# For the scenarios that are about which modules get built, and not about the code in them.
+QUICK_BUILD = "-DMLX_COMMIT_BASELINE_ONLY=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0"
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="MLX on macOS has one backend")
 
 
@@ -41,8 +44,9 @@ def sources(tmp_path_factory):
 def new_environment(tmp_path):
     made = []
 
-    def make(installer):
+    def make(installer, cmake_args=QUICK_BUILD):
         made.append(Environment(tmp_path / f"environment-{len(made)}", installer))
+        made[-1].variables["CMAKE_ARGS"] = cmake_args
         return made[-1]
 
     yield make
@@ -83,7 +87,7 @@ def assert_eager(environment, *causes):
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_the_main_job_runs_natively(new_environment, sources, installer, form):
     require_model(MODEL)
-    environment = new_environment(installer)
+    environment = new_environment(installer, cmake_args="")
     if installer == "pip":
         # uv links the gigabyte of model libraries in seconds. pip still brings MLX and builds.
         environment.uv("install", requirement(sources.wheel, "cpu,models"))
