@@ -102,11 +102,12 @@ def confidence_settings(
 
 
 def is_fusable(settings: Confidence) -> bool:
-    """Fused kernels count on finite logarithms, and on a sigmoid that underflows being clipped."""
+    """Whether a fused kernel stays within 2e-6. Extreme settings magnify rounding beyond that."""
     return bool(
         0 < settings.floor <= settings.ceiling < 1
-        and 0.25 <= settings.power < math.inf
-        and math.isfinite(settings.entropy_weight + settings.bias + settings.top_k + settings.min_p)
+        and 0.25 <= settings.power <= 10
+        and abs(settings.entropy_weight) <= 50
+        and math.isfinite(settings.bias + settings.top_k + settings.min_p)
     )
 
 

@@ -138,7 +138,7 @@ def temperature_rows(
                 f"not {temperature.shape}."
             )
         return mx.flatten(temperature.astype(mx.float32, stream=stream), stream=stream)
-    if not (isinstance(temperature, float | int | Real) and temperature >= 0):
+    if not (isinstance(temperature, float | int | Real) and float(temperature) >= 0):
         raise ValueError(
             f"[{op}] {name} must be a number >= 0 or an mx.array, not {temperature!r}."
         )

@@ -57,14 +57,11 @@ def token_stats(
         message = mx.stack([*ids, sampled_confidence, greedy_confidence, entropy, peak, time])
         messages = mx.distributed.all_gather(message.reshape(1, 7, positions), group=group)
 
-        temperatures = [
-            per_position(x, positions)
-            for x in (
-                shard.temperature,
-                shard.temperature if score_temperature is None else score_temperature,
-            )
-        ]
-        outputs = _merge(messages, *temperatures, shard.settings.softcap, token_ids)
+        drawn_at = per_position(shard.temperature, positions)
+        scored_at = drawn_at
+        if score_temperature is not None:
+            scored_at = per_position(score_temperature, positions)
+        outputs = _merge(messages, drawn_at, scored_at, shard.settings.softcap, token_ids)
         return [x.reshape(shape) for x in outputs]
 
 

@@ -42,6 +42,19 @@ def test_confidence_and_failure_rate(options):
     assert_values(mlx_commit.fused_commit_failure_rate(p, entropy, **options), 1 - expected, 2e-6)
 
 
+@pytest.mark.only_on("native")
+@pytest.mark.parametrize("name", ["confidence_power", "entropy_weight"])
+@pytest.mark.parametrize("value", [10, 50, 500])
+def test_settings_that_magnify_rounding(backend, name, value):
+    rng = np.random.default_rng(0)
+    p, entropy = (mx.array(x) for x in (1 - 10 ** rng.uniform(-4, 0, 50_000), rng.random(50_000)))
+    with backend.rare_form():
+        fused = mlx_commit.fused_commit_confidence(p, entropy / 10, **{name: value})
+    with backend.rare_form(), mlx_commit.use_backend("fallback"):
+        op_by_op = mlx_commit.fused_commit_confidence(p, entropy / 10, **{name: value})
+    assert_values(fused, np.array(op_by_op), 2e-6)
+
+
 @each_float_type
 def test_confidence_of_each_float_type(dtype):
     p, entropy = (to_mlx(x, dtype) for x in confidence_inputs())

@@ -188,9 +188,10 @@ def commit_step(
         for confidence in (sampled_confidence, greedy_confidence)
     )
     valid_mask = usable if valid_mask is None else all_of(usable, valid_mask)
-    failures = normal_failure, jump_failure, previous_failure
-    rows = ponder, stagnation, stop_ids, remaining, active, valid_mask
-    decision = select_lengths(settings.selection, sampled_ids, greedy_ids, *failures, *rows)
+    proposal = sampled_ids, greedy_ids, normal_failure, jump_failure
+    state = previous_failure, ponder, stagnation
+    arguments = *proposal, *state, stop_ids, remaining, active, valid_mask
+    decision = select_lengths(settings.selection, *arguments)
     # The op returns each counter twice, and mx.vmap garbles a repeated output unless its mapped
     # axis is already first. A reshape puts it there.
     decision[4:] = [x.reshape(len(x), 1).squeeze(1) for x in decision[4:]]
