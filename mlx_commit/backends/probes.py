@@ -29,7 +29,7 @@ SHORT_INPUT = 8
 
 _ROWS = 8
 _CANVAS = 300  # more than a threadgroup
-_VOCAB = 4104  # two whole tiles of the GPU kernels, and part of a third
+_VOCAB = 3078  # three tiles of the GPU kernels and part of a fourth, in rows of varying alignment
 _NARROW = SHORT_INPUT - 1
 _STOPS = [5, 3]
 # Inputs that may have one row for the whole batch.
@@ -129,7 +129,7 @@ def _settings(variant: Variant, width: int) -> list[Structure]:
         case contract.mark_tokens:
             return [Scoring(vocab=_VOCAB)]
         case contract.find_cutoff:
-            return [scoring(0, 3), scoring(30, 6, 0.7), scoring(0, 0, 0.8), scoring(30, 0, 1, 0.2)]
+            return [scoring(0, 3), scoring(30, 6, 0.7), scoring(0, 0, 0.6), scoring(30, 0, 1, 0.2)]
         case contract.accept_threshold:
             return [Acceptance(threshold=0.5, strict=strict) for strict in (False, True)]
         case contract.accept_ranked:
@@ -211,7 +211,7 @@ def _canvas_table(canvas: int) -> dict[str, _Column]:
 def _logit_table(vocab: int) -> dict[str, _Column]:
     """Rows with a few likely tokens all over the vocabulary, one with a tie and one with a NaN."""
     rng = random.Random(1)
-    logits = [[rng.uniform(-9, 1) for _ in range(vocab)] for _ in range(_ROWS)]
+    logits = [[rng.uniform(-14, -4) for _ in range(vocab)] for _ in range(_ROWS)]
     marks = [[0] * -(-vocab // MARKS_PER_WORD) for _ in range(_ROWS)]
     likely = [[vocab - 1, *rng.sample(range(vocab - 1), min(vocab - 1, 11))] for _ in range(_ROWS)]
     for row, words, tokens in zip(logits, marks, likely, strict=True):
@@ -227,7 +227,7 @@ def _logit_table(vocab: int) -> dict[str, _Column]:
         "logits": _Column(logits, mx.float32),
         "temperature": _Column([0.8, 1.0, 0.0, 1.5, 0.6, 1.0, 2.0, 1.0], mx.float32),
         "marks": _Column(marks, mx.uint32),
-        "cutoff": _Column([-math.inf, 0.0, 7.5, -math.inf, 7.25, 0.0, -4.0, 7.0], mx.float32),
+        "cutoff": _Column([-math.inf, 0.0, 7.5, -math.inf, 7.25, 0.0, -8.0, 7.0], mx.float32),
         "keys": _Column([[rng.getrandbits(32), row] for row in range(_ROWS)], mx.uint32),
         "token_ids": _Column([tokens[row % 7] for row, tokens in enumerate(likely)], mx.int32),
         "recent_ids": _Column(spread[:_ROWS], mx.int32),

@@ -7,7 +7,7 @@
 //
 // which takes one exp2 and one reciprocal, and is accurate relative to the gap.
 
-#include "numbers.h"
+#include "logits.h"
 
 #define MC_LN2 0.693147180559945309f
 #define MC_LOG2E 1.44269504088896341f
@@ -23,15 +23,18 @@ struct Curve {
   float amplitude;
   float q;
   float p;
+  bool saturates;  // the peak is past the origin, where the softcap is flat
 };
 
 // `temperature` must be positive.
 MC_FUNCTION Curve curve_from(float peak, float temperature, float softcap) {
-  Curve curve = Curve{softcap, temperature, peak == -infinity() ? 0.0f : peak, 0, 0, 0, 0, 0};
+  Curve curve =
+      Curve{softcap, temperature, peak == -infinity() ? 0.0f : peak, 0, 0, 0, 0, 0, false};
   curve.slope = within(MC_LOG2E / temperature, 1.2e-38f, largest_float());
   if (softcap != 0) {
     // In float32, tanh is 1 from here on.
     curve.origin = at_most(curve.origin, at_most(10 * softcap, largest_float()));
+    curve.saturates = peak > curve.origin;
     const float odds = precise_exp(2 * at_least(curve.origin / softcap, -20.0f));
     curve.p = 1 / (1 + odds);
     curve.q = odds * curve.p;
@@ -46,8 +49,9 @@ MC_FUNCTION float plain_gap(Curve curve, float x) {
   return at_least((x - curve.origin) * curve.slope, MC_NO_WEIGHT);
 }
 
+// For `x` up to the origin.
 MC_FUNCTION float capped_gap(Curve curve, float x) {
-  const float below = at_most(x - curve.origin, 0.0f);
+  const float below = x - curve.origin;
   const float z = below * curve.rate;
   const float u = fast_exp2(z);
   // Near the origin u - 1 cancels, so it comes from its series.
@@ -57,23 +61,28 @@ MC_FUNCTION float capped_gap(Curve curve, float x) {
   const float scaled =
       z > -0.045f ? below * series : multiply_add(curve.amplitude, u, -curve.amplitude);
   const float gap = fast_divide(scaled, multiply_add(curve.q, u, curve.p));
-  return x == -infinity() || gap < MC_NO_WEIGHT ? MC_NO_WEIGHT : gap;
+  return x == -infinity() ? MC_NO_WEIGHT : at_least(gap, MC_NO_WEIGHT);
 }
 
 MC_FUNCTION float gap_of(Curve curve, float x) {
-  return curve.softcap != 0 ? capped_gap(curve, x) : plain_gap(curve, x);
+  return curve.softcap != 0 ? capped_gap(curve, at_most(x, curve.origin)) : plain_gap(curve, x);
 }
 
-template <int N>
 MC_FUNCTION void to_gaps(Curve curve, MC_IN_THREAD float* x) {
+  if (curve.saturates) {
+    MC_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      x[i] = at_most(x[i], curve.origin);
+    }
+  }
   if (curve.softcap != 0) {
     MC_UNROLL
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < kPerLane; ++i) {
       x[i] = capped_gap(curve, x[i]);
     }
   } else {
     MC_UNROLL
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < kPerLane; ++i) {
       x[i] = plain_gap(curve, x[i]);
     }
   }

@@ -9,8 +9,9 @@
 enum {
   kChunk = 8,
   kSweep = kChunk * kLanes,
-  kTile = 2048,
+  kTile = 1024,  // twice this would overflow the registers
   kPerLane = kTile / kLanes,
+  kTilesPerSimdgroup = 2,  // in summarize_tiles, to spread the cost of finding the row
 };
 
 template <typename T, typename Marks>
@@ -36,6 +37,7 @@ template <typename Sizes, typename Steps>
 MC_FUNCTION Long offset_of(int n, Sizes sizes, Steps steps, int axes) {
   uint rest = uint(n);
   Long offset = 0;
+  MC_NO_UNROLL
   for (int axis = axes - 1; axis > 0; --axis) {
     const uint size = uint(sizes[axis]);
     offset += Long(rest % size) * steps[axis];
@@ -92,33 +94,39 @@ MC_FUNCTION float marked(float x, uint marks, float penalty) {
   return marks & kRepeated ? (x < 0 ? x * penalty : x / penalty) : x;
 }
 
-// A lane's N logits, of the N * kLanes from `start`. Those past the vocabulary are -inf.
-template <int N, typename T, typename Marks>
+// A lane's logits, of the tile from `start`. Those past the vocabulary are -inf.
+template <typename T, typename Marks>
 MC_FUNCTION void load_logits(Row<T, Marks> row, int start, int lane, MC_IN_THREAD float* x) {
-  if (row.step == 1 && is_aligned(row.logits) && start + N * kLanes <= row.vocab) {
+  const bool is_dense = row.step == 1 && start + kTile <= row.vocab;
+  if (is_dense && is_aligned(row.logits)) {
     const int per_word = 4 / int(sizeof(T));
     const MC_IN_DEVICE T* first = row.logits + token_at(start, lane, 0);
     MC_UNROLL
-    for (int i = 0; i < N; i += 4 * per_word) {
+    for (int i = 0; i < kPerLane; i += 4 * per_word) {
       const uint4 words = load_16_bytes(first + token_at(0, 0, i));
       unpack(first, words.x, x + i);
       unpack(first, words.y, x + i + per_word);
       unpack(first, words.z, x + i + 2 * per_word);
       unpack(first, words.w, x + i + 3 * per_word);
     }
+  } else if (is_dense) {
+    // Most rows of an odd vocabulary. Constant offsets save the address arithmetic below.
+    const MC_IN_DEVICE T* first = row.logits + token_at(start, lane, 0);
+    MC_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      x[i] = float(first[token_at(0, 0, i)]);
+    }
   } else {
     MC_UNROLL
-    for (int i = 0; i < N; ++i) {
-      // Every load is made, from a token that exists, so that none waits on a branch.
+    for (int i = 0; i < kPerLane; ++i) {
       const int token = token_at(start, lane, i);
-      const float logit = float(row.logits[at_most(token, row.vocab - 1) * row.step]);
-      x[i] = token < row.vocab ? logit : -infinity();
+      x[i] = token < row.vocab ? float(row.logits[token * row.step]) : -infinity();
     }
   }
 
   if (row.marks.given) {
     MC_UNROLL
-    for (int i = 0; i < N; i += kChunk) {
+    for (int i = 0; i < kPerLane; i += kChunk) {
       const int token = token_at(start, lane, i);
       const uint marks = token < row.vocab ? marks_from(row, token) & 0xffffu : 0u;
       if (marks) {
@@ -131,7 +139,7 @@ MC_FUNCTION void load_logits(Row<T, Marks> row, int start, int lane, MC_IN_THREA
   }
   if (row.cutoff > -infinity()) {
     MC_UNROLL
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < kPerLane; ++i) {
       x[i] = x[i] < row.cutoff ? -infinity() : x[i];
     }
   }

@@ -6,6 +6,7 @@
 #define MC_IN_GROUP
 #define MC_IN_THREAD
 #define MC_UNROLL _Pragma("unroll")
+#define MC_NO_UNROLL _Pragma("unroll 1")
 #define MC_PLACE(...)                                                                              \
   mc::place(blockIdx.z* gridDim.y + blockIdx.y, blockIdx.x * blockDim.x + threadIdx.x, blockDim.x, \
             threadIdx.x % 32)

@@ -6,6 +6,7 @@
 #define MC_IN_GROUP threadgroup
 #define MC_IN_THREAD thread
 #define MC_UNROLL _Pragma("clang loop unroll(full)")
+#define MC_NO_UNROLL _Pragma("clang loop unroll(disable)")
 #define MC_PLACE(position, extent, group, lane) \
   mc::place(position.z* extent.y + position.y, position.x, group.x, lane)
 

@@ -48,9 +48,9 @@ struct Runner {
 MC_FUNCTION Runner enter(Runner best, Dice dice, Level level, int index, float weight) {
   const Words bits = threefry(dice.key, Words{dice.position, uint(level) << 28 | uint(index)});
   const float unit = 1.0f / 4294967296.0f;
-  const float uniform =
+  const float fraction =
       at_most((float(bits.first) + (float(bits.second) + 0.5f) * unit) * unit, 0.99999994f);
-  const float speed = weight / -log_below_one(1 - uniform, -uniform);
+  const float speed = weight / -log_below_one(1 - fraction, -fraction);
   return speed > best.speed ? Runner{speed, index} : best;
 }
 
@@ -72,8 +72,8 @@ MC_FUNCTION int draw_token(R row, Tiles tiles, Curve whole, Dice dice, int lane)
   const int start = winner(best) * kTile;
 
   float x[kPerLane];
-  load_logits<kPerLane>(row, start, lane, x);
-  to_gaps<kPerLane>(whole, x);
+  load_logits(row, start, lane, x);
+  to_gaps(whole, x);
   float mass = 0;
   MC_UNROLL
   for (int i = 0; i < kPerLane; ++i) {
@@ -81,10 +81,7 @@ MC_FUNCTION int draw_token(R row, Tiles tiles, Curve whole, Dice dice, int lane)
   }
   const int holder = winner(enter(nobody, dice, kAmongLanes, lane, mass));
 
-  best = nobody;
-  for (int i = lane; i < kPerLane; i += kLanes) {
-    const float logit = logit_at(row, Long(token_at(start, holder, i)));
-    best = enter(best, dice, kAmongTokens, i, weight_of(gap_of(whole, logit)));
-  }
-  return token_at(start, holder, winner(best));
+  static_assert(int(kPerLane) == int(kLanes), "each lane enters one of the holder's tokens");
+  const float weight = weight_of(gap_of(whole, logit_at(row, Long(token_at(start, holder, lane)))));
+  return token_at(start, holder, winner(enter(nobody, dice, kAmongTokens, lane, weight)));
 }

@@ -11,7 +11,6 @@ enum {
   kBinBits = 11,
   kBins = 1 << kBinBits,
   kSegment = kBins / kLanes,
-  kScanPerLane = 32,
 };
 
 // A weight of 1 is 2^39, so that 2^24 of them fit 64 bits.
@@ -68,15 +67,14 @@ MC_FUNCTION void fill_histogram(Group group, Histogram histogram, R row, Tiles t
   }
   group_barrier();
 
-  const int first = group.index / kLanes * kLanes * kScanPerLane;
-  for (int start = first; start < row.vocab; start += group.size * kScanPerLane) {
-    if (order_key(tiles.summaries[start / kTile].peak, range.dropped) < range.low) {
+  for (int tile = group.index / kLanes; tile < tiles.count; tile += group.size / kLanes) {
+    if (order_key(tiles.summaries[tile].peak, range.dropped) < range.low) {
       continue;
     }
-    float x[kScanPerLane];
-    load_logits<kScanPerLane>(row, start, group.lane, x);
+    float x[kPerLane];
+    load_logits(row, tile * kTile, group.lane, x);
     MC_UNROLL
-    for (int i = 0; i < kScanPerLane; ++i) {
+    for (int i = 0; i < kPerLane; ++i) {
       const uint above = uint(order_key(x[i], range.dropped)) - uint(range.low);
       if (above <= range.span) {
         if (kByMass) {

@@ -1,7 +1,6 @@
 // A position's softmax, merged by one simdgroup from the summaries of its tiles.
 
 #include "curve.h"
-#include "logits.h"
 
 // Weights and gaps are relative to the summary's own peak.
 struct Summary {
@@ -9,6 +8,30 @@ struct Summary {
   float mass;    // the sum of weights, which is NaN if a logit is
   float moment;  // the sum of weight * gap
 };
+
+// A simdgroup holds a tile in registers, finds its peak, and then spends one exp2 on each logit.
+template <typename R>
+MC_FUNCTION Summary summarize(R row, int tile, int lane, float temperature, float softcap) {
+  float x[kPerLane];
+  load_logits(row, tile * kTile, lane, x);
+  float peak = -infinity();
+  MC_UNROLL
+  for (int i = 0; i < kPerLane; ++i) {
+    peak = larger_number(peak, x[i]);
+  }
+  peak = lanes_max(peak);
+
+  to_gaps(curve_from(peak, temperature, softcap), x);
+  float mass = 0;
+  float moment = 0;
+  MC_UNROLL
+  for (int i = 0; i < kPerLane; ++i) {
+    const float weight = fast_exp2(x[i]);
+    mass += weight;
+    moment = multiply_add(weight, x[i], moment);
+  }
+  return Summary{peak, lanes_sum(mass), lanes_sum(moment)};
+}
 
 MC_FUNCTION int tile_count(int vocab) {
   return (vocab + kTile - 1) / kTile;

@@ -17,7 +17,8 @@ from .dialects import Dialect, kernel_source
 Plan: TypeAlias = Callable[[Inputs], Sequence[mx.array]]
 
 LANES = 32
-TILE = 2048
+TILE = 1024
+TILES_PER_SIMDGROUP = 2
 LARGEST_VOCAB = 2**24
 LARGEST_RANKED_CANVAS = 4096
 LARGEST_EXTENT = 2**30
@@ -93,7 +94,7 @@ def make_plan(
         "summarize_tiles",
         _LOGIT_INPUTS,
         ("summaries",),
-        tiles * LANES,
+        -(-tiles // TILES_PER_SIMDGROUP) * LANES,
         output_shapes=[(rows, tiles, _SUMMARY_FLOATS)],
         output_dtypes=[mx.float32],
     )
@@ -161,7 +162,8 @@ def _with_placeholders(names: tuple[str, ...], arrays: Inputs) -> list[mx.array]
 
 @cache
 def _placeholder(name: str) -> mx.array:
-    return mx.array([[0] * SHORT_INPUT], _GIVEN[name])
+    # One key is the usual input, so a temperature of 0, which draws nothing, compiles nothing new.
+    return mx.array([[0] * (2 if name == "keys" else SHORT_INPUT)], _GIVEN[name])
 
 
 def _in_device_memory(x: mx.array, stream: StreamOrDevice) -> mx.array:

@@ -8,8 +8,8 @@ if (start >= row.vocab) {
 }
 
 float x[mc::kPerLane];
-mc::load_logits<mc::kPerLane>(row, start, at.lane, x);
-mc::to_gaps<mc::kPerLane>(softmax.curve, x);
+mc::load_logits(row, start, at.lane, x);
+mc::to_gaps(softmax.curve, x);
 const float peak_probability = 1 / softmax.mass;
 MC_UNROLL
 for (int i = 0; i < mc::kPerLane; ++i) {

@@ -5,7 +5,7 @@
 
 const int start = mc::first_tile_with(tiles, at.lane, softmax.peak) * mc::kTile;
 float x[mc::kPerLane];
-mc::load_logits<mc::kPerLane>(row, start, at.lane, x);
+mc::load_logits(row, start, at.lane, x);
 // In a row of NaNs no token has the peak.
 const int greedy =
     mc::at_most(mc::first_token_with(x, start, at.lane, softmax.peak), row.vocab - 1);

@@ -5,7 +5,7 @@
 const int best_tile = mc::first_tile_with(tiles, at.lane, softmax.peak);
 const int start = best_tile * mc::kTile;
 float x[mc::kPerLane];
-mc::load_logits<mc::kPerLane>(row, start, at.lane, x);
+mc::load_logits(row, start, at.lane, x);
 const int best = mc::first_token_with(x, start, at.lane, softmax.peak);
 
 float second = -mc::infinity();

@@ -1,0 +1,37 @@
+"""The launches that a dialect would be asked for, with nothing compiled or run."""
+
+import dataclasses
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_commit.backends.gpu.plans import make_plan
+
+
+class Launch(NamedTuple):
+    name: str
+    inputs: dict[str, mx.Dtype]
+    outputs: dict[str, mx.Dtype]
+    source: str
+    header: str
+    grid: tuple[int, int, int]
+    threadgroup: tuple[int, int, int]
+
+
+def launches(dialect, kernel, arrays, settings, group_size=256):
+    recorded = []
+
+    def make_kernel(name, input_names, output_names, source, header, ensure_row_contiguous):
+        def call(*, inputs, output_shapes, output_dtypes, grid, threadgroup, stream):
+            input_types = dict(zip(input_names, (x.dtype for x in inputs), strict=True))
+            output_types = dict(zip(output_names, output_dtypes, strict=True))
+            recorded.append(
+                Launch(name, input_types, output_types, source, header, grid, threadgroup)
+            )
+            return list(map(mx.zeros, output_shapes, output_dtypes))
+
+        return call
+
+    recorder = dataclasses.replace(dialect, make_kernel=make_kernel)
+    make_plan(recorder, kernel, arrays, settings, group_size, mx.cpu)(arrays)
+    return recorded

@@ -1,0 +1,94 @@
+"""CUDA, without a GPU: every kernel compiles, and the hot one compiles to what it should."""
+
+import re
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_commit.backends import contract
+from mlx_commit.backends.gpu import CUDA
+from mlx_commit.backends.gpu.dialects import KERNEL_FOLDER
+from mlx_commit.backends.probes import Operand, probes, usual_variant
+from mlx_commit.backends.settings import LOGIT_TYPES
+from tests.gpu import nvrtc
+from tests.gpu.recording import launches
+from tests.metal_sim import require_simulator
+from tests.metal_sim.small_kernels import launch
+
+# CUDA binds inputs of all sizes alike, and absent ones too, so a variant is its dtypes.
+TYPES = [(mx.bfloat16, mx.int32), (mx.float16, mx.uint32), (mx.float32, mx.int64)]
+RARE_TYPES = [(mx.float32, mx.int8), (mx.float32, mx.uint64)]
+FIXED = {"temperature", "cutoff", "marks", "keys", "stop_ids"}
+
+
+def launches_of(kernel, floats, integers, output_type=0):
+    def retyped(name, operand):
+        dtype = operand.dtype if operand else mx.int32
+        if name not in FIXED and dtype != mx.bool_:
+            dtype = floats if mx.issubdtype(dtype, mx.floating) else integers
+        return Operand(dtype, False)
+
+    usual = usual_variant(kernel)
+    operands = tuple(map(retyped, kernel.inputs, usual.operands))
+    variant = usual._replace(operands=operands, output_type=output_type)
+    return launches(CUDA, kernel, *next(probes(variant)))
+
+
+def compile_together(variants, architecture="sm_90a"):
+    """One program for all of a kernel's variants, since MLX's headers take most of the time."""
+    nvrtc.require_nvrtc()
+    source = "".join(
+        nvrtc.wrap(f"{x.name}_{n}", x.inputs, x.outputs, x.source, "" if n else x.header)
+        for n, x in enumerate(variants)
+    )
+    compiled = nvrtc.compile_source(source, architecture)
+    stack_use = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log)
+    assert stack_use == [("0", "0")] * len(variants)
+    return compiled
+
+
+@pytest.mark.parametrize("kernel", contract.KERNELS.values(), ids=contract.KERNELS)
+def test_compiles_without_warnings_or_spills(kernel):
+    types = TYPES if "logits" in kernel.inputs else TYPES + RARE_TYPES
+    outputs = range(len(LOGIT_TYPES) if kernel is contract.token_probabilities else 1)
+    compile_together([launches_of(kernel, *pair, n)[-1] for pair in types for n in outputs])
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
+def test_the_logits_are_read_with_wide_loads_and_few_special_functions(architecture):
+    variants = [launches_of(contract.token_stats, *pair)[0] for pair in TYPES]
+    compiled = compile_together(variants, architecture)
+    entries = compiled.ptx.split(".entry")[1:]
+    # A lane has 32 logits, and they cost one exp2 each, and one more with a softcap.
+    assert [len(re.findall(r"ld\.global(?:\.nc)?\.v4", x)) for x in entries] == [4, 4, 8]
+    assert all(64 <= x.count("ex2.approx") <= 66 for x in entries)
+    if architecture == "sm_90a":  # Two blocks of 256 threads fit a multiprocessor.
+        assert max(map(int, re.findall(r"Used (\d+) registers", compiled.log))) <= 128
+
+
+def test_a_compile_error_is_reported():
+    (variant,) = launches_of(contract.accept_draft, *TYPES[0])
+    with pytest.raises(nvrtc.CompileError, match="simd_min"):
+        compile_together([variant._replace(source=variant.source.replace("mc::lanes_", "simd_"))])
+
+
+def test_the_preludes_warp_functions_in_the_simulator():
+    require_simulator()
+    prelude = (KERNEL_FOLDER / CUDA.prelude).read_text()
+    functions = re.search(
+        r"template <typename T>\nMC_FUNCTION T lanes_sum.*(?=MC_FUNCTION void group_barrier)",
+        prelude,
+        re.DOTALL,
+    )[0]
+    intrinsics = """
+    #define MC_FUNCTION inline
+    #define __shfl_xor_sync(mask, value, distance) simd_shuffle_xor(value, distance)
+    #define __shfl_up_sync(mask, value, distance) simd_shuffle_up(value, distance)
+    #define threadIdx uint2(sim::own_lane() + 32, 0)
+    """
+    names = ("lanes_sum", "lanes_min", "lanes_max", "lanes_running_sum")
+    body = "".join(f"y[{32 * n} + i] = {name}(x[i]);" for n, name in enumerate(names))
+    x = np.arange(32, dtype=np.int32) * 7 % 32 - 9
+    y = launch(body, mx.array(x), header=intrinsics + functions, output_shapes=[(4, 32)])
+    assert y.tolist() == [[x.sum()] * 32, [x.min()] * 32, [x.max()] * 32, x.cumsum().tolist()]
