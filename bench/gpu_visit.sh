@@ -39,7 +39,7 @@ step() {
 }
 
 conformance=("$python" -m pytest tests/conformance "${pytest_flags[@]}")
-ours="$backend and not sim"
+ours="$backend and not metal-sim"
 
 step doctor "$python" -m mlx_commit doctor
 step conformance "${conformance[@]}" -k "$ours"
