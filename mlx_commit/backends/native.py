@@ -3,13 +3,14 @@
 import json
 import re
 import shlex
+import string
 import sys
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import mlx.core as mx
 
@@ -64,10 +65,15 @@ def remedy() -> str:
     """How to get native modules that match this MLX. Where a command can, it ends the text."""
     if command := _rebuild_command():
         return f"To rebuild, run: {command}"
-    advice = "This install's source is not at hand: install mlx-commit from its source again"
+    how = (
+        f"MLX_COMMIT_BUILD_FOR={MLX_VERSION}"
+        if _is_release(MLX_VERSION)
+        else "--no-build-isolation"
+    )
+    advice = f"This install has no source to rebuild. Install mlx-commit from source with {how}"
     target = built_for()
     if target is None or target == MLX_VERSION or not _is_release(target):
-        return f"{advice}, with MLX_COMMIT_BUILD_FOR={MLX_VERSION} set."
+        return f"{advice}."
     extra = next((extra for name, extra in _LINUX_BACKENDS.items() if _record(name, "RECORD")), "")
     command = shlex.join([*_installer()[0], f"mlx{extra}=={target}"])
     return f"{advice}, or to go back to MLX {target}, run: {command}"
@@ -109,6 +115,7 @@ def _source() -> list[str] | None:
         return None
     if origin.get("dir_info", {}).get("editable"):
         return ["--editable", str(path)]
+    url = quote(url, safe=string.punctuation)  # pip records a git URL's spaces as they are.
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     if "subdirectory" in origin:

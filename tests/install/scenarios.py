@@ -1,11 +1,11 @@
 """Real installs, each in a new environment. They take minutes: `make test-install` runs them."""
 
+import functools
 import json
 import shutil
 import sys
 import tarfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -23,21 +23,32 @@ QUICK_BUILD = "-DMLX_COMMIT_BASELINE_ONLY=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="MLX on macOS has one backend")
 
 
+class Sources:
+    """The checkout in every form, all made from its sdist, and so from nothing that it lacks."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        run([UV, "build", "--sdist", "--out-dir", folder, CHECKOUT], cwd=folder)
+        (self._archive,) = folder.glob("*.tar.gz")
+        with tarfile.open(self._archive) as archive:
+            archive.extractall(folder, filter="data")
+        unpacked = folder / self._archive.name.removesuffix(".tar.gz")
+        self.tree = unpacked.rename(folder / "a source tree")
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Snapshot"]):
+            run([require_program("git"), *command], cwd=self.tree)
+        self.sdist, self.git = self._archive.as_uri(), f"git+{self.tree.as_uri()}"
+
+    @functools.cached_property
+    def wheel(self):
+        command = [UV, "build", "--wheel", "--out-dir", self._folder, self._archive]
+        run(command, cwd=self._folder, MLX_COMMIT_BUILD_FOR=NEWEST)
+        return next(self._folder.glob("*.whl")).as_uri()
+
+
 @pytest.fixture(scope="session")
 def sources(tmp_path_factory):
-    """The checkout in every form, all made from its sdist, and so from nothing that it lacks."""
-    folder = tmp_path_factory.mktemp("sources")
-    run([UV, "build", "--out-dir", folder, CHECKOUT], cwd=folder, MLX_COMMIT_BUILD_FOR=NEWEST)
-    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*.whl")
-    with tarfile.open(sdist) as archive:
-        archive.extractall(folder, filter="data")
-    tree = (folder / sdist.name.removesuffix(".tar.gz")).rename(folder / "a source tree")
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Snapshot"]):
-        run([require_program("git"), *command], cwd=tree)
-    return SimpleNamespace(
-        tree=tree, wheel=wheel.as_uri(), sdist=sdist.as_uri(), git=f"git+{tree.as_uri()}"
-    )
+    return Sources(tmp_path_factory.mktemp("sources"))
 
 
 @pytest.fixture

@@ -27,9 +27,9 @@ def remedy(monkeypatch):
 
 def test_a_git_install_rebuilds_the_same_commit_for_this_mlx(remedy):
     vcs = {"vcs": "git", "commit_id": "abc123", "requested_revision": "main"}
-    words = remedy({"url": "https://example.invalid/x.git", "vcs_info": vcs, "subdirectory": "y"})
+    words = remedy({"url": "https://example.invalid/x y.git", "vcs_info": vcs, "subdirectory": "y"})
     assert words[:4] == ["MLX_COMMIT_BUILD_FOR=0.32.2", sys.executable, "-m", "pip"]
-    assert words[-1] == "mlx-commit @ git+https://example.invalid/x.git@abc123#subdirectory=y"
+    assert words[-1] == "mlx-commit @ git+https://example.invalid/x%20y.git@abc123#subdirectory=y"
     assert "--no-deps" in words
 
 
