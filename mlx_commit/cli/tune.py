@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
-    )
+    options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument(
         "--trials",
         type=options.positive_int,

@@ -108,10 +108,13 @@ def _hub_metadata(name: str) -> Any:
         cached = hub.try_to_load_from_cache(name, "model.safetensors")
         if not isinstance(cached, str):
             return hub.get_safetensors_metadata(name)
+    except errors.HFValidationError:
+        raise ValueError(f"{name} is not a file or folder, nor a name like owner/model.") from None
     except Exception as error:  # The client's errors share no base class.
         cause = str(error).partition("\n")[0]
         raise ValueError(
-            f"{name} is not a file or folder, nor a safetensors model on the hub: {cause}"
+            f"{name} is not a file or folder, and its safetensors cannot be had from the hub. "
+            f"Check the name, your connection and your login. ({cause})"
         ) from None
     return _local_metadata(Path(cached))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-from mlx import nn
+from mlx.nn.layers.embedding import Embedding
 from mlx.utils import tree_unflatten
 
 from mlx_commit.integrations.hub import on_cpu
@@ -46,7 +46,7 @@ def mlp_predicate(bits: int) -> QuantPredicate:
 
 
 def quantize_weights(
-    model: nn.Module, predicate: QuantPredicate, stored_dtype: mx.Dtype
+    model: Any, predicate: QuantPredicate, stored_dtype: mx.Dtype
 ) -> list[TensorError]:
     """Quantise the chosen weights in place, as they would be from a checkpoint of `stored_dtype`.
 
@@ -73,14 +73,14 @@ def quantize_weights(
     return errors
 
 
-def _weight_owners(model: nn.Module) -> list[list[tuple[str, Any]]]:
+def _weight_owners(model: Any) -> list[list[tuple[str, Any]]]:
     """The modules that hold each quantisable weight. A tied one is known by its embedding."""
     modules = [
         (path, module)
         for path, module in reversed(model.named_modules())
         if hasattr(module, "to_quantized") and module.weight.shape[-1] % GROUP_SIZE == 0
     ]
-    tables = [(path, module) for path, module in modules if isinstance(module, nn.Embedding)]
+    tables = [(path, module) for path, module in modules if isinstance(module, Embedding)]
     owners = {path: [(path, module)] for path, module in tables}
     for path, module in modules:
         if path not in owners:

@@ -5,6 +5,7 @@ import difflib
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 # The token match at which a prompt of each level passes.
 PASS_MARKS = {1: 0.50, 2: 0.40, 3: 0.30, 4: 0.25, 5: 0.20}
@@ -70,6 +71,6 @@ def _parse_prompt(line: str, default_id: str) -> Prompt:
     near = difflib.get_close_matches("level", [key.lower() for key in fields], cutoff=0.75)
     if near and "level" not in fields:
         raise ValueError(f"a key looks like a misspelt 'level': one of {', '.join(fields)}.")
-    level = fields.get("level", 1)
+    level: Any = fields.get("level", 1)
     level = _LEVEL_SPELLINGS.get(str(level), level)
     return Prompt(str(fields.get("id", default_id)), fields["prompt"], level)
