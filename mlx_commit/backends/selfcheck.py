@@ -42,6 +42,8 @@ def find_fault(launch: Launch, variant: Variant) -> str | None:
     explores = []
     try:
         for inputs, settings in probes(variant):
+            # A compile error abandons an evaluation, which must then hold no other stream's work.
+            mx.eval(inputs)
             outputs = launch(inputs, settings)
             if outputs is None:
                 raise _Mismatch("the backend left the call to the fallback.")

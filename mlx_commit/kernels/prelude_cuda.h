@@ -30,7 +30,7 @@ MC_FUNCTION int leading_zeros(uint value) {
   return __clz(int(value));
 }
 
-// Ignores a NaN.
+// Ignores a NaN in `b`.
 MC_FUNCTION float larger_number(float a, float b) {
   return fmaxf(a, b);
 }

@@ -25,9 +25,9 @@ MC_FUNCTION int leading_zeros(uint value) {
   return int(metal::clz(value));
 }
 
-// Ignores a NaN.
+// Ignores a NaN in `b`. Bare fmax is the fast variant, which need not, even in safe mode.
 MC_FUNCTION float larger_number(float a, float b) {
-  return metal::fmax(a, b);
+  return b > a ? b : a;
 }
 
 MC_FUNCTION float multiply_add(float a, float b, float c) {
