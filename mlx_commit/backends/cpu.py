@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from . import native, transforms
 from .contract import KERNELS, Inputs, Kernel, Layout, StreamOrDevice
+from .streams import on_stream
 
 THREADS_VARIABLE = "MLX_COMMIT_THREADS"
 
@@ -180,15 +181,15 @@ class _Rules:
         return _launch_lazily(module, self.kernel, inputs, self.settings, self.stream)
 
     def vmap(self, inputs: Inputs, axes: Sequence[int | None]) -> list[mx.array]:
-        with mx.stream(self.stream):
+        with on_stream(self.stream):
             return transforms.vmap(self._launch, self.kernel, inputs, axes)
 
     def vjp(self, inputs: Inputs, outputs: Inputs, cotangents: Inputs) -> list[mx.array | None]:
-        with mx.stream(self.stream):
+        with on_stream(self.stream):
             return transforms.vjp(self.kernel, self.settings, inputs, outputs, cotangents)
 
     def jvp(self, inputs: Inputs, tangents: Inputs) -> list[mx.array]:
-        with mx.stream(self.stream):
+        with on_stream(self.stream):
             return transforms.jvp(self._launch, self.kernel, self.settings, inputs, tangents)
 
     def output_shapes(self, inputs: Inputs) -> Sequence[tuple[int, ...]]:

@@ -5,7 +5,6 @@ and each merges them in the same way, so all get the same result.
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import replace
 
 import mlx.core as mx
@@ -13,6 +12,7 @@ import mlx.core as mx
 from ..backends.fallback.filters import min_p_cutoff
 from ..backends.fallback.scores import capped, per_position, scoring_temperature
 from ..backends.fallback.softmax import race_times
+from ..backends.streams import on_stream
 from .distribution import Distribution, Filtered
 
 
@@ -32,7 +32,7 @@ def token_stats(
     score_temperature: mx.array | None,
     group: mx.distributed.Group,
 ) -> list[mx.array]:
-    with nullcontext() if shard.stream is None else mx.stream(shard.stream):
+    with on_stream(shard.stream):
         shape = shard.logits.shape[:-1]
         positions = math.prod(shape)
         sizes = mx.distributed.all_gather(mx.array([shard.settings.vocab]), group=group)

@@ -6,6 +6,7 @@ from ctypes import Structure
 import mlx.core as mx
 
 from ..contract import KERNELS, Inputs, Kernel, StreamOrDevice
+from ..streams import on_stream
 from . import acceptance, filters, policy, softmax
 
 _FUNCTIONS: dict[str, Callable[..., mx.array | Sequence[mx.array]]] = {
@@ -19,8 +20,6 @@ _FUNCTIONS: dict[str, Callable[..., mx.array | Sequence[mx.array]]] = {
 def launch(
     kernel: Kernel, inputs: Inputs, settings: Structure, stream: StreamOrDevice = None
 ) -> Sequence[mx.array]:
-    if stream is not None:
-        with mx.stream(stream):
-            return launch(kernel, inputs, settings)
-    outputs = _FUNCTIONS[kernel.name](settings, *inputs)
+    with on_stream(stream):
+        outputs = _FUNCTIONS[kernel.name](settings, *inputs)
     return [outputs] if isinstance(outputs, mx.array) else outputs
