@@ -21,7 +21,12 @@ def test_own_model(capsys):
 @pytest.mark.models
 def test_drafts_halve_the_passes_of_copying_and_editing(capsys):
     require_model(SMOLLM)
-    rows = [line.rsplit(maxsplit=3) for line in output_of("draft_and_verify.py", capsys)[1:]]
+    lines = output_of("draft_and_verify.py", capsys)
+    rows = [line.split() for line in lines[1::2]]
     assert {same for *_, same in rows} == {"True"}
     ratios = {name: int(greedy) / int(draft) for name, greedy, draft, _ in rows}
-    assert min(ratios["copy"], ratios["edit prose"], ratios["edit code"]) >= 2
+    answers = dict(zip(ratios, lines[2::2], strict=True))
+    assert ratios["copy"] >= 2
+    for name, edit in {"spelling": "address", "grammar": "has two", "json": ": 9000,"}.items():
+        assert edit in answers[name]
+        assert ratios[name] >= 2

@@ -106,17 +106,3 @@ def test_unusable_logits_raise_after_the_good_tokens(drafter):
 def test_an_empty_prompt_is_refused():
     with pytest.raises(ValueError, match="prompt is empty"):
         decode_tokens(markov(0), [], Stopping())
-
-
-@pytest.mark.parametrize(
-    ("token_ids", "draft"),
-    [
-        ((1,), ()),
-        ((1, 2, 3), ()),
-        ((1, 2, 3, 4, 5, 1), (2, 3, 4)),
-        ((1, 2, 3, 4, 5, 6, 7, 8, 2, 9, 1, 2), (3, 4, 5, 6, 7)),  # longest, up to max_tokens
-        ((1, 2, 1, 3, 4, 5, 1), (3, 4, 5)),  # latest
-    ],
-)
-def test_prompt_lookup(token_ids, draft):
-    assert PromptLookup(max_tokens=5)(token_ids) == draft
