@@ -65,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
             else:
                 lines = [filled, "", *map(_describe, steps), *report.describe(figures)]
                 print(printable("\n".join(lines)))
+            report.note_unsampled(decoding.result, sampling)
             if args.trace:
                 write_trace(args.trace, decoding.result, lm.token_text, title=text, text=filled)
     return 0

@@ -124,6 +124,8 @@ def _read_request(args: argparse.Namespace) -> _Request:
     prompt = options.read_text(args.prompt)
     if not prompt.strip():
         raise ValueError("the prompt is empty")
+    for text in (args.system_prompt or "", *args.extra_eos_token):
+        options.checked_text(text)
     commit, mode = options.commit_from(args), args.mode
     if commit is not None or args.width is not None:
         if mode not in (None, "canvas"):
@@ -135,12 +137,11 @@ def _read_request(args: argparse.Namespace) -> _Request:
 
 
 def _prepare(lm: "TextModel", args: argparse.Namespace, text: str) -> tuple[TokenIds, Stopping]:
-    system_prompt = args.system_prompt and options.read_text(args.system_prompt)
-    prompt = lm.encode(text, system_prompt=system_prompt, chat=not args.ignore_chat_template)
+    prompt = lm.encode(text, system_prompt=args.system_prompt, chat=not args.ignore_chat_template)
     stopping = lm.stopping(prompt, args.max_tokens or Stopping.max_tokens, args.max_repeats)
     stop_ids = list(stopping.stop_token_ids)
     for token in args.extra_eos_token:
-        token_ids = lm.tokenizer.encode(options.read_text(token), add_special_tokens=False)
+        token_ids = lm.tokenizer.encode(token, add_special_tokens=False)
         if len(token_ids) != 1:
             raise ValueError(f"--extra-eos-token {token!r} is {len(token_ids)} tokens, not one")
         stop_ids += token_ids
@@ -225,5 +226,6 @@ def _finish(args: argparse.Namespace, request: _Request, started: _Run, text: st
         note(f"-- {started.mode} mode, stopped by {report.STOPS[result.stop_reason]}")
         for line in report.describe(figures):
             note(f"-- {line}")
+    report.note_unsampled(result, request.sampling)
     if args.trace:
         write_trace(args.trace, result, started.lm.token_text, title=request.prompt, text=text)

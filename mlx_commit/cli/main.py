@@ -16,6 +16,9 @@ _COMMANDS = ("fill", "generate", "transcribe", "eval", "importance", "tune", "do
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse takes a text such as "-[MASK]" for a flag, and then misses the text.
+        if message.endswith(("required: text", "required: prompt", "required: audio")):
+            message += "; if it starts with a dash, put -- before it"
         note(f"{self.prog}: error: {message} (see `{self.prog} --help`)")
         self.exit(2)
 

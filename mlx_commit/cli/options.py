@@ -140,13 +140,23 @@ def sampling_from(args: argparse.Namespace) -> Sampling:
 
 def read_text(argument: str) -> str:
     """A text argument, or for `-` standard input without its last line end."""
+    if argument != "-":
+        return checked_text(argument)
+    if sys.stdin is None:
+        raise ValueError("standard input is closed; give the text as an argument")
+    with open(
+        sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False
+    ) as stream:
+        return checked_text(stream.read().removesuffix("\n"))
+
+
+def checked_text(text: str) -> str:
+    """`text`, unless it came from bytes that are not UTF-8."""
     try:
-        if argument != "-":
-            return argument.encode().decode()
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stream:
-            return stream.read().removesuffix("\n")
+        text.encode()
     except UnicodeError as error:
         raise ValueError("the text is not valid UTF-8; convert it first") from error
+    return text
 
 
 def check_writable(path: str | Path) -> None:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 import mlx.core as mx
 
 from mlx_commit import active_backend
-from mlx_commit.decoding import Decoding, Result, Step
+from mlx_commit.cli.terminal import note
+from mlx_commit.decoding import Decoding, Result, Sampling, Step
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -85,6 +86,16 @@ def describe(values: dict[str, Any]) -> list[str]:
         f"{values['model_seconds']:.2f} s in the model, {values['ops_seconds'] * 1e3:.1f} ms in "
         f"mlx-commit's ops and loop ({values['backend']} backend)",
     ]
+
+
+def note_unsampled(result: Result, sampling: Sampling) -> None:
+    """Say so when jumps overrode a temperature, or `--temp` and `--seed` would look broken."""
+    jumped = sum(step.length for step in result.steps if step.reason == "jump")
+    if sampling.temperature and jumped:
+        note(
+            f"-- jumps took the likeliest token at {jumped} of {len(result.token_ids)} positions, "
+            "whatever --temp is; to sample them all, use a rule such as --rule threshold"
+        )
 
 
 def count(number: int, one: str, many: str) -> str:

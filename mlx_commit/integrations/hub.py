@@ -38,6 +38,8 @@ _USES: dict[Kind, str] = {
 
 def read_config(name: str | Path) -> dict[str, Any]:
     """A model's `config.json`, and no other download."""
+    if name == "":  # as an unset shell variable gives; Path would read it as the current folder
+        raise ValueError("the model's name is empty; give a hub name or a folder")
     folder = Path(name).expanduser()
     path = folder / "config.json" if folder.exists() else _download_config(str(name))
     if not path.is_file():

@@ -50,6 +50,9 @@ def test_too_long_a_text(lm, capsys):
     [
         (("no holes",), "no mask"),
         (("",), "no mask"),
+        (("-[MASK]",), "put -- before it"),
+        (("--", "-x"), "no mask"),
+        ((SENTENCE, "--model", ""), "name is empty"),
         (("caf\udce9 [MASK]",), "not valid UTF-8"),
         ((SENTENCE, "--model", "./no/such/folder"), "neither a folder nor a hub name"),
         ((SENTENCE, "--trace", "no/such/trace.html"), "there is no folder no/such"),

@@ -62,6 +62,22 @@ def test_a_seed_repeats_a_sample(generate):
     assert texts[0] == texts[1] != texts[2]
 
 
+@pytest.mark.parametrize(
+    ("flags", "noted"),
+    [(("--temp", 1), True), (("--temp", 1, "--rule", "threshold"), False), ((), False)],
+)
+def test_jumps_that_override_the_temperature_are_noted(generate, flags, noted):
+    outcome = generate("--json", "--mode", "canvas", *flags)
+    assert outcome.json()["tokens"] > 0
+    assert ("whatever --temp is" in outcome.err) == noted
+
+
+def test_only_the_prompt_reads_standard_input(generate, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert "standard input" not in generate("--extra-eos-token", "-").err
+    assert "needs a chat template" in generate("--system-prompt", "-").error()
+
+
 def test_ctrl_c_keeps_the_text(generate, monkeypatch):
     words, forward = generate("--json").json()["text"].split(), causal.CachedModel.__call__
 
@@ -85,6 +101,7 @@ def test_ctrl_c_keeps_the_text(generate, monkeypatch):
         ((PROMPT, "--temp", "-1"), "temperature"),
         ((PROMPT, "--mode", "draft", "--rule", "factor"), "need --mode canvas"),
         ((PROMPT, "--system-prompt", "Be brief."), "needs a chat template"),
+        ((PROMPT, "--system-prompt", "caf\udce9"), "not valid UTF-8"),
         ((PROMPT, "--extra-eos-token", "<5> <6>"), "is 2 tokens"),
     ],
 )
