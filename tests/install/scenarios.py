@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -30,8 +29,7 @@ class Sources:
         self._folder = folder
         run([UV, "build", "--sdist", "--out-dir", folder, CHECKOUT], cwd=folder)
         (self._archive,) = folder.glob("*.tar.gz")
-        with tarfile.open(self._archive) as archive:
-            archive.extractall(folder, filter="data")
+        run(["tar", "-xzf", self._archive], cwd=folder)
         unpacked = folder / self._archive.name.removesuffix(".tar.gz")
         self.tree = unpacked.rename(folder / "a source tree")
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
