@@ -53,10 +53,10 @@ char* gather(const Tensor& tensor, int axis, const char* from, char* to) {
 Memory contiguous_copy(const Tensor& tensor) {
   const int bytes = kTypeBytes[static_cast<int>(tensor.type)];
   Memory copy(new char[tensor.size * bytes]);
-  const auto copier = bytes == 1   ? gather<1>
-                      : bytes == 2 ? gather<2>
-                      : bytes == 4 ? gather<4>
-                                   : gather<8>;
+  const auto copier = bytes == 1   ? &gather<1>
+                      : bytes == 2 ? &gather<2>
+                      : bytes == 4 ? &gather<4>
+                                   : &gather<8>;
   copier(tensor, 0, static_cast<const char*>(tensor.data), copy.get());
   return copy;
 }

@@ -19,27 +19,36 @@ ALWAYS_INLINE Floats polynomial(Floats x, float constant, Rest... rest) {
   }
 }
 
-// 2^(x * scale), from a polynomial for 2^f on [-1/2, 1/2]. It is exactly 1 at 0.
-template <typename... Coefficients>
-ALWAYS_INLINE Floats exp2_with(Floats x, Floats scale, Coefficients... coefficients) {
+// 2^(x * scale), given a function for 2^f on [-1/2, 1/2].
+template <typename Fractional>
+ALWAYS_INLINE Floats exp2_with(Floats x, Floats scale, Fractional fractional) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
   const Floats rounder = splat(0x1.8p23f);
   const Floats rounded = fma(x, scale, rounder);
-  const Floats fraction = fma(x, scale, rounder - rounded);
-  const Floats power = polynomial(fraction, 1.0f, coefficients...);
+  const Floats power = fractional(fma(x, scale, rounder - rounded));
   return bit_cast<Floats>(bit_cast<Words>(power) + (bit_cast<Words>(rounded) << 23));
 }
 
-// Relative error 3e-6.
+// kExpUnit * 2^(x * scale), with a relative error of 3.3e-6. Leaving the unit free lets a quartic
+// take three operations instead of four. Its constants make it exactly kExpUnit at 0, fused or not.
+constexpr float kQuarticRoot = 12.390625f;
+constexpr float kQuarticOffset = -50.365478515625f;
+constexpr float kExpUnit = kQuarticRoot * kQuarticRoot + kQuarticOffset;
+
 ALWAYS_INLINE Floats quick_exp2(Floats x, Floats scale) {
-  return exp2_with(x, scale, 0.693124188f, 0.240240986f, 0.055906468f, 0.00958286953f);
+  return exp2_with(x, scale, [](Floats f) {
+    const Floats even = fma(f, f, splat(kQuarticRoot));
+    return fma(fma(f, splat(5.7707686f), even), even, splat(kQuarticOffset));
+  });
 }
 
 // Within an ulp or two. Results beyond 2^+-kMaxPower are clamped.
 ALWAYS_INLINE Floats exp(Floats x) {
   const Floats limit = splat(kMaxPower / kLog2E);
-  return exp2_with(min(max(x, -limit), limit), splat(kLog2E), 0.693147203f, 0.240226479f,
-                   0.0555033246f, 0.00961843735f, 0.00133988779f, 0.000153533715f);
+  return exp2_with(min(max(x, -limit), limit), splat(kLog2E), [](Floats f) {
+    return polynomial(f, 1.0f, 0.693147203f, 0.240226479f, 0.0555033246f, 0.00961843735f,
+                      0.00133988779f, 0.000153533715f);
+  });
 }
 
 // Of a positive normal number: split off a power of two, then log m = 2 atanh((m - 1) / (m + 1)).
@@ -52,17 +61,31 @@ ALWAYS_INLINE Floats log(Floats x) {
   return fma(__builtin_convertvector(exponent, Floats), splat(kLn2), series);
 }
 
-// The next two give tanh(y) / kTanhUnit, which saves a multiplication. Their error is 2.4e-7.
+// The next two give tanh / kTanhUnit, which saves a multiplication. Their error is 2.4e-7.
 constexpr double kTanhUnit = 5.3464325472530145;
 constexpr float kNearTanhLimit = 2;
 
-ALWAYS_INLINE Floats near_tanh(Floats y) {
-  const Floats square = y * y;
-  const Floats denominator = fma(square + 29.0191874f, square, splat(65.5232722f));
-  return y * ((square + 11.4819211f) / denominator + 0.0118063642f);
-}
+// Of x / cap, up to kNearTanhLimit in size. The cap is folded into the constants, which leaves the
+// result divided by it.
+class NearTanh {
+ public:
+  explicit constexpr NearTanh(double cap)
+      : numerator_(11.481921129458101 * cap * cap),
+        linear_(29.01918740126327 * cap * cap),
+        constant_(65.5232722277807 * cap * cap * cap * cap),
+        slope_(0.01180636421392747 / (cap * cap)) {}
+
+  ALWAYS_INLINE Floats operator()(Floats x) const {
+    const Floats square = x * x;
+    return x * ((square + numerator_) / fma(square + linear_, square, splat(constant_)) + slope_);
+  }
+
+ private:
+  float numerator_, linear_, constant_, slope_;
+};
 
 ALWAYS_INLINE Floats any_tanh(Floats y) {
+  constexpr NearTanh near_tanh(1);
   const Ints is_far = abs(y) > kNearTanhLimit;
   if (!any(is_far)) {
     return near_tanh(y);

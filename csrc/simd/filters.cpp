@@ -3,6 +3,7 @@
 // A thinned sample of a position's logits says roughly where its cutoff is. One pass collects the
 // logits near there, and the exact cutoff is selected among those. If it proves to lie elsewhere,
 // the band is widened and the pass repeated, so the sample decides the speed and never the result.
+#include "census.h"
 #include "kernels.h"
 #include "quickselect.h"
 
@@ -78,7 +79,7 @@ class CutoffSearch {
 
   template <typename Body>
   float by_weight(Body body) const {
-    return softmax_.weigher.for_any_range(
+    return softmax_.weigher.with_function(
         [&](auto weigh) { return body([=](Floats x) { return weigh(x).weight; }); });
   }
 
@@ -106,13 +107,7 @@ class CutoffSearch {
     for (int tile = 0; tile < softmax_.logits.tiles(); ++tile) {
       float* start = end;
       end = softmax_.logits.visit(tile, [=](const auto* values, int length) {
-        float* to = start;
-        for (int i = 0; i < length; i += 2 * kLanes) {
-          const Pair x = load_unordered(values + i);
-          to = append_if(x.first >= floor, x.first, to);
-          to = append_if(x.second >= floor, x.second, to);
-        }
-        return to;
+        return append_if(values, length, [=](Floats x) { return x >= floor; }, start);
       });
       if (ceiling < kInfinity) {
         const List found(start, end);
@@ -145,19 +140,32 @@ float min_p_cutoff(const Scoring& settings, const Softmax& softmax) {
   return cap * __builtin_atanh(max(__builtin_tanh(softmax.peak / cap) + drop / cap, -1.0));
 }
 
+// The cutoff of top_k and top_p. It leaves the softmax with its peak.
+float rank_cutoff(const Scoring& settings, Softmax& softmax, float* scratch) {
+  if (settings.top_k || settings.top_p == 1) {
+    softmax.scan<false>();
+    const bool ranks = settings.top_k && softmax.is_usable();
+    return ranks ? CutoffSearch(softmax, scratch).top_k(settings.top_k, settings.top_p)
+                 : -kInfinity;
+  }
+
+  // A small vocabulary repays no census, and its scratch would not hold one.
+  const Logits& logits = softmax.logits;
+  if (logits.plain_bfloats() && logits.vocab() >= Census::kPatterns / 2) {
+    Census census(logits.plain_bfloats(), logits.vocab(), scratch);
+    softmax.weigher.set_peak(softmax.peak = census.peak());
+    return softmax.is_usable() ? census.top_p(softmax.weigher, settings.top_p) : -kInfinity;
+  }
+  softmax.scan();
+  return softmax.is_usable() ? CutoffSearch(softmax, scratch).top_p(settings.top_p) : -kInfinity;
+}
+
 float cutoff_of(const Scoring& settings, Softmax softmax, float* scratch) {
-  const bool needs_mass = settings.top_p < 1 && !settings.top_k;
-  needs_mass ? softmax.scan() : softmax.scan<false>();
+  const float cutoff = rank_cutoff(settings, softmax, scratch);
   if (!softmax.is_usable()) {
     return -kInfinity;
   }
-  float cutoff = settings.min_p ? min_p_cutoff(settings, softmax) : -kInfinity;
-  if (settings.top_k) {
-    cutoff = max(cutoff, CutoffSearch(softmax, scratch).top_k(settings.top_k, settings.top_p));
-  } else if (needs_mass) {
-    cutoff = max(cutoff, CutoffSearch(softmax, scratch).top_p(settings.top_p));
-  }
-  return min(cutoff, softmax.peak);
+  return min(settings.min_p ? max(cutoff, min_p_cutoff(settings, softmax)) : cutoff, softmax.peak);
 }
 
 void mark(uint32_t* marks, int vocab, Values ids, int64_t count, Mark kind) {

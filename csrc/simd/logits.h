@@ -40,6 +40,12 @@ class Logits {
   int64_t vocab() const { return vocab_; }
   int tiles() const { return (vocab_ + kTile - 1) / kTile; }
 
+  // The logits in place, or null unless they are contiguous and unedited bfloat16.
+  const Bfloat* plain_bfloats() const {
+    const bool is_plain = type_ == Type::kBfloat16 && stride_ == 1 && !marks_;
+    return is_plain ? static_cast<const Bfloat*>(data_) : nullptr;
+  }
+
   float at(int64_t id) const {
     const float logit = typed([&](const auto* data) { return to_float(data[id * stride_]); });
     return marks_ ? edited(logit, marks_[id / kMarksPerWord] >> id % kMarksPerWord * 2) : logit;
@@ -111,6 +117,18 @@ class Logits {
   float penalty_;
 };
 
+// Appends those of a tile's logits that pass, in any order. It may write a vector past the new end.
+template <typename T, typename Predicate>
+__attribute__((noinline)) float* append_if(const T* values, int length, const Predicate passes,
+                                           float* end) {
+  for (int i = 0; i < length; i += 2 * kLanes) {
+    const Pair x = load_unordered(values + i);
+    end = append_if(passes(x.first), x.first, end);
+    end = append_if(passes(x.second), x.second, end);
+  }
+  return end;
+}
+
 struct Range {
   float low, high;  // at least one of them is NaN if any value is
 };
@@ -123,18 +141,25 @@ ALWAYS_INLINE Range range_as(const T* values, int length) {
   using Signeds = Vector<Signed, kCount>;
   using Unsigneds = Vector<Unsigned, kCount>;
   Signeds signed_max = ~Signeds{};  // Only its sign matters if no value is positive.
-  Unsigneds unsigned_max = {}, unsigned_min = ~Unsigneds{};
+  Unsigneds unsigned_max = {};
   for (int i = 0; i < length; i += 2 * kCount) {
     const auto a = load<Unsigneds>(values + i), b = load<Unsigneds>(values + i + kCount);
     signed_max = max(signed_max, max(bit_cast<Signeds>(a), bit_cast<Signeds>(b)));
     unsigned_max = max(unsigned_max, max(a, b));
-    unsigned_min = min(unsigned_min, min(a, b));
   }
   const Signed most_positive = reduce_max(signed_max);
   const Signed most_negative = reduce_max(unsigned_max);
+
   // With only one sign present, the other end of the range is the value nearest to zero.
-  const Signed nearest_zero =
-      most_positive < 0 || most_negative >= 0 ? reduce_min(unsigned_min) : 0;
+  Signed nearest_zero = 0;
+  if (most_positive < 0 || most_negative >= 0) {
+    Unsigneds unsigned_min = unsigned_max;
+    for (int i = 0; i < length; i += 2 * kCount) {
+      unsigned_min =
+          min(unsigned_min, min(load<Unsigneds>(values + i), load<Unsigneds>(values + i + kCount)));
+    }
+    nearest_zero = reduce_min(unsigned_min);
+  }
   return {to_float(bit_cast<T>(most_negative < 0 ? most_negative : nearest_zero)),
           to_float(bit_cast<T>(most_positive >= 0 ? most_positive : nearest_zero))};
 }

@@ -72,8 +72,8 @@ Commit decide(const Selection& settings, const Rows& rows, int64_t row, Values n
   int64_t ponder = rows.ponder.integer(row), stagnation = rows.stagnation.integer(row);
   bool jumps = false;
   if (active && normal == 0) {
-    ++ponder;
-    ++stagnation;
+    ponder += ponder < INT64_MAX;
+    stagnation += stagnation < INT64_MAX;
     const auto measure = [&] {
       return progress(Values(rows.previous_failure, row), normal_failure, valid, canvas,
                       settings.failure_budget);

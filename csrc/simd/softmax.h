@@ -1,124 +1,9 @@
-// The softmax of one position: weights relative to the best logit, and their sums.
+// The softmax of one position.
 #pragma once
 
-#include "elementary.h"
-#include "logits.h"
+#include "weigher.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
-
-// A logit's level is the logit itself, or with a softcap its tanh. A token's gap is its level less
-// the peak's, and its weight is exp(gap * nats_per_level).
-struct Weighed {
-  Floats weight, gap;
-};
-
-class Weigher {
- public:
-  Weigher(float softcap, float temperature, float cutoff)
-      : inverse_cap_(softcap ? 1 / softcap : 0), cutoff_(max(cutoff, -FLT_MAX)) {
-    const double per_level = (softcap ? softcap * kTanhUnit : 1.0) / temperature;
-    scale_ = min<double>(per_level / kLn2, FLT_MAX);
-    widest_gap_ = min<double>(kMaxPower / static_cast<double>(scale_), FLT_MAX);
-  }
-
-  bool is_capped() const { return inverse_cap_ > 0; }
-  double nats_per_level() const { return scale_ * kLn2; }
-  float cutoff() const { return cutoff_; }
-  float peak_level() const { return peak_level_; }
-  // Logits below this have weight 0.
-  float lowest() const { return lowest_; }
-
-  void set_peak(float peak) {
-    peak_level_ = is_capped() ? any_tanh(splat(peak * inverse_cap_))[0] : peak;
-    lowest_ = cutoff_;
-    if (!is_capped()) {
-      const float bound = peak - widest_gap_;
-      // Rounding must not let in a gap that the exponential cannot take.
-      const bool too_low = static_cast<double>(peak) - bound > widest_gap_;
-      lowest_ = max(too_low ? __builtin_nextafterf(bound, peak) : bound, cutoff_);
-    }
-  }
-
-  // Calls body(weigh) with the cheapest function from logits to Weighed that serves the range.
-  template <typename Body>
-  ALWAYS_INLINE auto for_range(Range range, Body body) const {
-    const Floats scale = splat(scale_), peak = splat(peak_level_), lowest = splat(lowest_);
-    const Floats inverse_cap = splat(inverse_cap_), lowest_gap = splat(-widest_gap_);
-    const bool keeps_all = range.low >= lowest_;
-    if (!is_capped() && keeps_all) {
-      return body([=](Floats x) { return Weighed{quick_exp2(x - peak, scale), x - peak}; });
-    }
-    if (!is_capped()) {
-      return body([=](Floats x) {
-        const Ints kept = x >= lowest;
-        const Floats gap = zero_unless(kept, x - peak);
-        return Weighed{zero_unless(kept, quick_exp2(gap, scale)), gap};
-      });
-    }
-    if (keeps_all && is_near(range)) {
-      return body([=](Floats x) {
-        const Floats gap = near_tanh(x * inverse_cap) - peak;
-        return Weighed{quick_exp2(gap, scale), gap};
-      });
-    }
-    return body([=](Floats x) {
-      const Ints passes = x >= lowest;
-      const Floats gap = min(any_tanh(zero_unless(passes, x) * inverse_cap) - peak, Floats{});
-      const Ints kept = passes & (gap >= lowest_gap);
-      return Weighed{zero_unless(kept, quick_exp2(gap, scale)), gap};
-    });
-  }
-
-  template <typename Body>
-  ALWAYS_INLINE auto for_any_range(Body body) const {
-    return for_range({-kInfinity, kInfinity}, body);
-  }
-
-  float weight(float logit) const {
-    return for_any_range([&](auto weigh) { return weigh(splat(logit)).weight[0]; });
-  }
-
- private:
-  // Whether near_tanh serves the whole range, with no gap too wide for the exponential. The limit
-  // on the scale keeps tanh's rounding from lifting another token visibly above the peak.
-  bool is_near(Range range) const {
-    constexpr float kMaxScale = 1024;
-    if (max(-range.low, range.high) * inverse_cap_ > kNearTanhLimit || scale_ > kMaxScale) {
-      return false;
-    }
-    return peak_level_ + 1 / kTanhUnit <= widest_gap_ ||
-           peak_level_ - near_tanh(splat(range.low * inverse_cap_))[0] <= widest_gap_;
-  }
-
-  float inverse_cap_, cutoff_;
-  float scale_;  // powers of two per level
-  float widest_gap_;
-  float peak_level_ = 0, lowest_ = kInfinity;
-};
-
-struct Sums {
-  float mass;    // of the weights
-  float moment;  // of weight * gap
-};
-
-template <typename T, typename Weigh>
-ALWAYS_INLINE Sums sum_tile(const T* values, int length, Weigh weigh) {
-  constexpr int kStep = 4 * kLanes;
-  Floats mass = {}, moment = {};
-  for (int i = 0; i < length; i += kStep) {
-    // Fetch the next tile while the arithmetic of this one hides the wait.
-    for (unsigned line = 0; line < kStep * sizeof(T); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(values + i) +
-                                                       kTile * sizeof(T) + line));
-    }
-    const Pair low = load_unordered(values + i), high = load_unordered(values + i + 2 * kLanes);
-    const Weighed a = weigh(low.first), b = weigh(low.second), c = weigh(high.first),
-                  d = weigh(high.second);
-    mass += (a.weight + b.weight) + (c.weight + d.weight);
-    moment += fma(a.weight, a.gap, fma(b.weight, b.gap, fma(c.weight, c.gap, d.weight * d.gap)));
-  }
-  return {reduce_sum(mass), reduce_sum(moment)};
-}
 
 // Reads a position's logits once, a tile at a time, rescaling its sums whenever the peak rises.
 class Softmax {
@@ -129,8 +14,8 @@ class Softmax {
   float peak = -kInfinity;
   int peak_tile = 0;
   float peak_of_other_tiles = -kInfinity;
-  double mass = 0;
-  double moment = 0;  // of weight * log(weight)
+  double mass = 0;    // of the weights, where the peak's is kExpUnit
+  double moment = 0;  // of weight * gap, in nats
 
   Softmax(const Task& task, int64_t position, float cutoff = -kInfinity)
       : logits(task, position),
@@ -154,8 +39,7 @@ class Softmax {
         const Range range = range_of(values, length);
         observe(tile, range);
         if (kSums && range.high >= weigher.lowest() && has_finite_peak()) {
-          const Sums sums =
-              weigher.for_range(range, [&](auto weigh) { return sum_tile(values, length, weigh); });
+          const Sums sums = weigher.sum(values, length, range);
           mass += sums.mass;
           moment += sums.moment * weigher.nats_per_level();
           on_tile(tile, sums.mass);
@@ -166,7 +50,7 @@ class Softmax {
 
   template <bool kSums = true>
   void scan() {
-    scan<kSums>([](int, float) {});
+    scan<kSums>([](int, double) {});
   }
 
  private:

@@ -47,7 +47,7 @@ int choose(const float* weights, int count, int stride, Random& random) {
 int draw_within(const Softmax& softmax, int tile, Random& random) {
   float weights[kTile], column_masses[kBlock] = {};
   return softmax.logits.visit(tile, [&](const auto* values, int length) {
-    softmax.weigher.for_any_range([&](auto weigh) {
+    softmax.weigher.with_function([&](auto weigh) {
       for (int i = 0; i < length; i += kLanes) {
         const Floats weight = weigh(load_floats(values + i)).weight;
         store(weights + i, weight);
@@ -90,17 +90,17 @@ float second_highest(const Softmax& softmax) {
 template <typename T>
 void write_probabilities(const Softmax& softmax, T* row) {
   const bool usable = softmax.is_usable();
-  const float inverse_mass = 1 / softmax.mass;
+  const Floats mass = splat(softmax.mass);
   for (int tile = 0; tile < softmax.logits.tiles(); ++tile) {
     T* destination = row + int64_t{tile} * kTile;
     const int wanted = min<int64_t>(kTile, row + softmax.logits.vocab() - destination);
     T padded[kTile];
     softmax.logits.visit(tile, [&](const auto* values, int length) {
       T* to = wanted == length ? destination : padded;
-      softmax.weigher.for_any_range([&](auto weigh) {
+      softmax.weigher.with_function([&](auto weigh) {
         for (int i = 0; i < length; i += kLanes) {
-          store_probabilities(
-              to + i, usable ? weigh(load_floats(values + i)).weight * inverse_mass : splat(kNan));
+          store_probabilities(to + i,
+                              usable ? weigh(load_floats(values + i)).weight / mass : splat(kNan));
         }
       });
       if (to == padded) {
@@ -126,7 +126,7 @@ void token_stats(const Task& task) {
 
     // Each tile takes over with its share of the mass so far, which leaves one chosen by its mass.
     int drawn_tile = 0;
-    softmax.scan([&](int tile, float tile_mass) {
+    softmax.scan([&](int tile, double tile_mass) {
       if (draws && random.uniform() * softmax.mass < tile_mass) {
         drawn_tile = tile;
       }
@@ -141,12 +141,12 @@ void token_stats(const Task& task) {
     const bool exists = sampled >= 0 && sampled < softmax.logits.vocab();
     const double weight = exists ? softmax.weigher.weight(softmax.logits.at(sampled)) : 0;
     const double mass = softmax.is_usable() ? softmax.mass : kNan;
-    const double log_mass = __builtin_log(mass);
+    const double log_mass = __builtin_log(mass / kExpUnit);
 
     element<int32_t>(task.outputs[0], position) = sampled;
     element<float>(task.outputs[1], position) = weight / mass;
     element<int32_t>(task.outputs[2], position) = greedy;
-    element<float>(task.outputs[3], position) = 1 / mass;
+    element<float>(task.outputs[3], position) = kExpUnit / mass;
     element<float>(task.outputs[4], position) = max(0.0, log_mass - softmax.moment / mass);
     element<float>(task.outputs[5], position) =
         softmax.weigher.peak_level() * softmax.weigher.nats_per_level() + log_mass;
@@ -175,7 +175,7 @@ void top_two_margin(const Task& task) {
     softmax.scan();
     element<float>(task.outputs[0], position) =
         softmax.is_usable()
-            ? max(1 - softmax.weigher.weight(second_highest(softmax)), 0.0f) / softmax.mass
+            ? max(kExpUnit - softmax.weigher.weight(second_highest(softmax)), 0.0f) / softmax.mass
             : kNan;
   }
 }

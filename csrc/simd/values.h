@@ -110,7 +110,7 @@ class Values {
       case Type::kUint32:
         return as<uint32_t>()[i];
       case Type::kUint64:
-        return as<uint64_t>()[i];
+        return min<uint64_t>(as<uint64_t>()[i], INT64_MAX);
       case Type::kInt8:
         return as<int8_t>()[i];
       case Type::kInt16:

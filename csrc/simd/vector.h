@@ -156,21 +156,24 @@ ALWAYS_INLINE bool any(Ints mask) {
 #endif
 }
 
-#if USE_AVX2
-// For each mask, the indices of its set bits.
+#if USE_AVX2 || USE_NEON
+// For each mask, the indices of its lanes' parts: a lane is one part on AVX2, and four bytes on
+// NEON.
+template <int kParts>
 struct Permutations {
-  uint8_t of[256][8] = {};
+  uint8_t of[1 << kLanes][kLanes * kParts] = {};
   constexpr Permutations() {
-    for (int mask = 0; mask < 256; ++mask) {
-      for (int lane = 0, count = 0; lane < 8; ++lane) {
-        if (mask >> lane & 1) {
-          of[mask][count++] = lane;
+    for (int mask = 0; mask < 1 << kLanes; ++mask) {
+      for (int part = 0, count = 0; part < kLanes * kParts; ++part) {
+        if (mask >> part / kParts & 1) {
+          of[mask][count++] = part;
         }
       }
     }
   }
 };
-inline constexpr Permutations kPermutations;
+template <int kParts>
+inline constexpr Permutations<kParts> kPermutations;
 #endif
 
 // Appends the lanes under the mask and returns the new end. It may write a whole vector.
@@ -181,9 +184,14 @@ ALWAYS_INLINE float* append_if(Ints mask, Floats x, float* end) {
   return end + __builtin_popcount(bits);
 #elif USE_AVX2
   const unsigned bits = _mm256_movemask_ps(bit_cast<Floats>(mask));
-  const __m128i lanes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(kPermutations.of[bits]));
+  const __m128i lanes =
+      _mm_loadl_epi64(reinterpret_cast<const __m128i*>(kPermutations<1>.of[bits]));
   _mm256_storeu_ps(end, _mm256_permutevar8x32_ps(x, _mm256_cvtepu8_epi32(lanes)));
   return end + __builtin_popcount(bits);
+#elif USE_NEON
+  const unsigned bits = vaddvq_s32(mask & Ints{1, 2, 4, 8});
+  store(end, vqtbl1q_u8(bit_cast<uint8x16_t>(x), vld1q_u8(kPermutations<4>.of[bits])));
+  return end - vaddvq_s32(mask);
 #else
   if (any(mask)) {
     for (int lane = 0; lane < kLanes; ++lane) {

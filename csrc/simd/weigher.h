@@ -1,0 +1,194 @@
+// From logits to softmax weights.
+//
+// A logit's level is the logit itself, or with a softcap its tanh. Its gap is its level less the
+// peak's, and its weight is kExpUnit * exp(gap * nats_per_level).
+#pragma once
+
+#include "elementary.h"
+#include "logits.h"
+
+namespace mlx_commit::MLX_COMMIT_ISA {
+
+struct Weighed {
+  Floats weight, gap;
+};
+
+struct Sums {
+  double mass;    // of the weights
+  double moment;  // of weight * gap
+};
+
+// Fetches two vectors' worth of the next tile, while the arithmetic of this one hides the wait.
+template <typename T>
+ALWAYS_INLINE void prefetch_next_tile(const T* values) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(values) + kTile * sizeof(T);
+  for (unsigned line = 0; line < 2 * kLanes * sizeof(T); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+  }
+}
+
+// Kept out of line, so that the registers are all its own.
+template <typename T, typename Weigh>
+__attribute__((noinline)) Sums sum_weights(const T* values, int length, const Weigh weigh) {
+  constexpr int kStep = 2 * kLanes;
+  constexpr int kTermsPerSum = 32;
+  Floats mass = {}, moment = {};
+  for (int i = 0; i < length;) {
+    Floats masses[2] = {}, moments[2] = {};
+    for (const int end = min(i + kTermsPerSum * kStep, length); i < end; i += kStep) {
+      prefetch_next_tile(values + i);
+      const Pair x = load_unordered(values + i);
+      const Weighed a = weigh(x.first), b = weigh(x.second);
+      masses[0] += a.weight;
+      masses[1] += b.weight;
+      moments[0] = fma(a.weight, a.gap, moments[0]);
+      moments[1] = fma(b.weight, b.gap, moments[1]);
+    }
+    mass += masses[0] + masses[1];
+    moment += moments[0] + moments[1];
+  }
+  return {reduce_sum(mass), reduce_sum(moment)};
+}
+
+class Weigher {
+ public:
+  Weigher(float softcap, float temperature, float cutoff)
+      : softcap_(softcap),
+        inverse_cap_(softcap ? 1 / softcap : 0),
+        cutoff_(max(cutoff, -FLT_MAX)),
+        scale_(min<double>((softcap ? softcap * kTanhUnit : 1.0) / temperature / kLn2, FLT_MAX)),
+        widest_gap_(min<double>(kMaxPower / static_cast<double>(scale_), kWidestGap)),
+        folded_tanh_(can_fold_cap() ? softcap : 1) {}
+
+  bool is_capped() const { return softcap_ > 0; }
+  double nats_per_level() const { return scale_ * kLn2; }
+  float cutoff() const { return cutoff_; }
+  float peak_level() const { return peak_level_; }
+  // Logits below this have weight 0.
+  float lowest() const { return lowest_; }
+
+  void set_peak(float peak) {
+    peak_ = peak;
+    peak_level_ = is_capped() ? any_tanh(splat(peak * inverse_cap_))[0] : peak;
+    weight_of_zero_ = __builtin_exp(min(-peak_level_ * nats_per_level(), 100.0));
+    lowest_ = cutoff_;
+    if (!is_capped()) {
+      const float bound = peak - widest_gap_;
+      // Rounding must not let in a gap that the exponential cannot take.
+      const bool too_low = static_cast<double>(peak) - bound > widest_gap_;
+      lowest_ = max(too_low ? __builtin_nextafterf(bound, peak) : bound, cutoff_);
+    }
+  }
+
+  // Calls body(weigh), with a function from any logits to Weighed. The peak's weight is exact.
+  template <typename Body>
+  ALWAYS_INLINE auto with_function(Body body) const {
+    const Floats scale = splat(scale_), peak = splat(peak_level_), lowest = splat(lowest_);
+    if (!is_capped()) {
+      return body([=](Floats x) {
+        const Ints kept = x >= lowest;
+        const Floats gap = zero_unless(kept, x - peak);
+        return Weighed{zero_unless(kept, quick_exp2(gap, scale)), gap};
+      });
+    }
+    const Floats inverse_cap = splat(inverse_cap_), lowest_gap = splat(-widest_gap_);
+    return body([=](Floats x) {
+      const Ints passes = x >= lowest;
+      const Floats gap = min(any_tanh(zero_unless(passes, x) * inverse_cap) - peak, Floats{});
+      const Ints kept = passes & (gap >= lowest_gap);
+      return Weighed{zero_unless(kept, quick_exp2(gap, scale)), gap};
+    });
+  }
+
+  float weight(float logit) const {
+    return with_function([&](auto weigh) { return weigh(splat(logit)).weight[0]; });
+  }
+
+  // Sums a tile in the cheapest way that its range allows.
+  template <typename T>
+  Sums sum(const T* values, int length, Range range) const {
+    // A cutoff in the top third of the range leaves so few that it pays to pick them out first.
+    if (range.low < lowest_ && 3 * (range.high - lowest_) < range.high - range.low) {
+      alignas(64) float kept[kTile + kBlock];
+      const int count =
+          append_if(
+              values, length, [lowest = lowest_](Floats x) { return x >= lowest; }, kept) -
+          kept;
+      store(kept + count, splat(-kInfinity));
+      store(kept + count + kLanes, splat(-kInfinity));
+      return with_function([&](auto weigh) { return sum_weights(kept, count, weigh); });
+    }
+    if (!is_moderate(range)) {
+      return with_function([&](auto weigh) { return sum_weights(values, length, weigh); });
+    }
+    if (!is_capped()) {
+      return sum_from_zero(values, length, range.low < lowest_, lowest_, 1);
+    }
+    // A loop of its own: behind the exponential, the division's latency would stall the pipeline.
+    alignas(64) float levels[kTile];
+    const bool is_cut = range.low < lowest_;
+    const NearTanh tanh = folded_tanh_;
+    const auto write_levels = [&](auto level_of) {
+      for (int i = 0; i < length; i += 2 * kLanes) {
+        prefetch_next_tile(values + i);
+        const Pair x = load_unordered(values + i);
+        store(levels + i, level_of(x.first));
+        store(levels + i + kLanes, level_of(x.second));
+      }
+    };
+    is_cut ? write_levels([=, lowest = lowest_](Floats x) {
+      return x >= lowest ? tanh(x) : splat(-FLT_MAX);
+    })
+           : write_levels(tanh);
+    return sum_from_zero(levels, length, is_cut, -kWidestGap, softcap_);
+  }
+
+ private:
+  // Even at an infinite temperature, so that the moment cannot overflow.
+  static constexpr float kWidestGap = 1e30f;
+
+  bool can_fold_cap() const { return softcap_ > 1e-3f && softcap_ < 1e6f; }
+
+  // Whether a tile can do without subtracting the peak, as most can: its scores are near enough to
+  // zero for the exponential to take them, and for the moment to keep its precision.
+  bool is_moderate(Range range) const {
+    constexpr float kHighestPower = 44;
+    if (range.high >= peak_ || max(-range.low, peak_) > kWidestGap) {
+      return false;
+    }
+    if (is_capped()) {
+      if (!can_fold_cap() || max(-range.low, range.high) * inverse_cap_ > kNearTanhLimit) {
+        return false;
+      }
+      Floats ends = splat(range.low);
+      ends[1] = range.high;
+      ends = folded_tanh_(ends) * softcap_;
+      range = {ends[0], ends[1]};
+    }
+    return range.low * scale_ >= -kMaxPower &&
+           __builtin_fabsf(range.high * scale_) <= kHighestPower;
+  }
+
+  // Weighs against a level of zero, then moves the sums to the peak. The levels are in `unit`s.
+  template <typename T>
+  Sums sum_from_zero(const T* levels, int length, bool is_cut, float lowest, double unit) const {
+    const Floats scale = splat(scale_ * unit);
+    const auto weigh_all = [=](Floats level) { return Weighed{quick_exp2(level, scale), level}; };
+    const auto weigh_kept = [=](Floats level) {
+      return Weighed{zero_unless(level >= lowest, quick_exp2(level, scale)), level};
+    };
+    const Sums sums =
+        is_cut ? sum_weights(levels, length, weigh_kept) : sum_weights(levels, length, weigh_all);
+    return {sums.mass * weight_of_zero_,
+            (sums.moment * unit - sums.mass * peak_level_) * weight_of_zero_};
+  }
+
+  float softcap_, inverse_cap_, cutoff_;
+  float scale_;  // powers of two per level
+  float widest_gap_;
+  NearTanh folded_tanh_;
+  float peak_ = -kInfinity, peak_level_ = 0, lowest_ = kInfinity;
+  double weight_of_zero_ = 0;  // in units of the peak's
+};
+
+}  // namespace mlx_commit::MLX_COMMIT_ISA
