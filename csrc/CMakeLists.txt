@@ -6,7 +6,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
-add_library(runtime STATIC runtime.cpp)
+add_library(runtime STATIC helpers.cpp runtime.cpp)
 target_include_directories(runtime PUBLIC .)
 target_compile_features(runtime PUBLIC cxx_std_20)
 target_link_libraries(runtime PUBLIC Threads::Threads)

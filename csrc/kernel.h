@@ -29,7 +29,7 @@ struct Tensor {
   void* data;  // null for an optional input that is absent
   Type type;
   int ndim;
-  const int32_t* shape;
+  const int64_t* shape;
   const int64_t* strides;  // in elements; kernels need them for the logits alone
   int64_t size;
 };
@@ -52,13 +52,13 @@ enum class Split {
 };
 
 // Scratch holds this many columns more than the first input has, for whole-vector stores.
-constexpr int kScratchSlack = 4096;
+constexpr int kScratchSlack = 128;
 
 struct Kernel {
   const char* name;
   void (*run)(const Task&);
   Split split;
-  int64_t elements_per_thread;  // the least work that repays starting a thread
+  int64_t elements_per_thread;  // the least work that repays waking a thread
   int scratch_bytes_per_column;
 };
 

@@ -37,11 +37,8 @@ Type type_of(mx::Dtype dtype) {
   return Type(found - kDtypes);
 }
 
-Operand operand(const mx::array& array) {
-  return {const_cast<void*>(array.data<void>()),
-          type_of(array.dtype()),
-          {array.shape().begin(), array.shape().end()},
-          {array.strides().begin(), array.strides().end()}};
+void add(Operands& operands, const mx::array& array) {
+  operands.add(array.data<void>(), type_of(array.dtype()), array.shape(), array.strides());
 }
 
 std::vector<mx::Shape> to_mlx(const Shapes& shapes) {
@@ -53,30 +50,43 @@ std::vector<mx::Shape> to_mlx(const Shapes& shapes) {
   return result;
 }
 
+constexpr size_t kMostInlineElements = 4096;
+
+struct SlottedCall : Call {
+  std::vector<int> slots;  // where each of the primitive's inputs stands among the kernel's
+};
+
 class FusedKernel : public mx::Primitive {
  public:
-  FusedKernel(mx::Stream stream, const Kernel* kernel, std::string settings, int max_threads,
-              std::vector<int> slots, int slot_count)
-      : Primitive(stream),
-        kernel_(kernel),
-        settings_(std::move(settings)),
-        max_threads_(max_threads),
-        slots_(std::move(slots)),
-        slot_count_(slot_count) {}
+  FusedKernel(mx::Stream stream, std::shared_ptr<const SlottedCall> call)
+      : Primitive(stream), call_(std::move(call)) {}
 
-  const char* name() const override { return kernel_->name; }
+  const char* name() const override { return call_->kernel->name; }
 
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
-    Launch launch{kernel_, settings_, max_threads_, std::vector<Operand>(slot_count_), {}};
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      launch.inputs[slots_[i]] = operand(inputs[i]);
+    Operands operands;
+    size_t next = 0;
+    for (int slot = 0; slot < call_->input_count; ++slot) {
+      const bool present = next < inputs.size() && call_->slots[next] == slot;
+      present ? add(operands, inputs[next++]) : operands.add_absent();
     }
-    launch.outputs.reserve(outputs.size());
     for (mx::array& output : outputs) {
       output.set_data(mx::allocator::malloc(output.nbytes()));
-      launch.outputs.push_back(operand(output));
+      add(operands, output);
     }
-    mx::cpu::get_command_encoder(stream()).dispatch([launch = std::move(launch)] { run(launch); });
+    // Handing work to the stream's thread takes longer than a small kernel does.
+    const auto is_ready = [](const mx::array& x) {
+      return x.status() == mx::array::Status::available;
+    };
+    if (inputs[0].size() <= kMostInlineElements &&
+        std::all_of(inputs.begin(), inputs.end(), is_ready)) {
+      run(*call_, std::move(operands));
+      return;
+    }
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [call = call_, operands = std::move(operands)]() mutable {
+          run(*call, std::move(operands));
+        });
   }
 
   void eval_gpu(const Arrays&, Arrays&) override {
@@ -85,10 +95,10 @@ class FusedKernel : public mx::Primitive {
 
   std::pair<Arrays, std::vector<int>> vmap(const Arrays& inputs,
                                            const std::vector<int>& axes) override {
-    std::vector<std::optional<int>> mapped(slot_count_);
+    std::vector<std::optional<int>> mapped(call_->input_count);
     for (size_t i = 0; i < axes.size(); ++i) {
       if (axes[i] >= 0) {
-        mapped[slots_[i]] = axes[i];
+        mapped[call_->slots[i]] = axes[i];
       }
     }
     Arrays outputs = apply_rule<Arrays>("vmap", inputs, mapped);
@@ -100,16 +110,16 @@ class FusedKernel : public mx::Primitive {
     const auto all = apply_rule<OptionalArrays>("vjp", primals, outputs, cotangents);
     Arrays wanted;
     for (int argnum : argnums) {
-      wanted.push_back(all[slots_[argnum]].value());
+      wanted.push_back(all[call_->slots[argnum]].value());
     }
     return wanted;
   }
 
   Arrays jvp(const Arrays& primals, const Arrays& tangents,
              const std::vector<int>& argnums) override {
-    OptionalArrays given(slot_count_);
+    OptionalArrays given(call_->input_count);
     for (size_t i = 0; i < argnums.size(); ++i) {
-      given[slots_[argnums[i]]] = tangents[i];
+      given[call_->slots[argnums[i]]] = tangents[i];
     }
     return apply_rule<Arrays>("jvp", primals, given);
   }
@@ -121,48 +131,90 @@ class FusedKernel : public mx::Primitive {
  private:
   template <typename Result, typename... Arguments>
   Result apply_rule(const char* rule, const Arrays& inputs, const Arguments&... arguments) {
-    OptionalArrays in_slots(slot_count_);
+    OptionalArrays in_slots(call_->input_count);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      in_slots[slots_[i]] = inputs[i];
+      in_slots[call_->slots[i]] = inputs[i];
     }
     nb::gil_scoped_acquire gil;
-    const nb::object rules = rules_class(name(), nb::bytes(settings_.data(), settings_.size()),
-                                         nb::cast(stream(), nb::rv_policy::copy));
+    const nb::object rules =
+        rules_class(name(), nb::bytes(call_->settings.data(), call_->settings.size()),
+                    nb::cast(stream(), nb::rv_policy::copy));
     return nb::cast<Result>(rules.attr(rule)(std::move(in_slots), Arguments(arguments)...));
   }
 
-  const Kernel* kernel_;
-  std::string settings_;
-  int max_threads_;
-  std::vector<int> slots_;  // where each input stands among the kernel's, some of which are absent
-  int slot_count_;
+  std::shared_ptr<const SlottedCall> call_;
 };
 
-Arrays launch(nb::capsule kernel, nb::bytes settings, int max_threads, OptionalArrays inputs,
-              const Shapes& shapes, const std::vector<mx::Dtype>& dtypes,
-              mx::StreamOrDevice stream) {
-  Arrays present;
-  std::vector<int> slots;
-  const int slot_count = static_cast<int>(inputs.size());
-  for (int slot = 0; slot < slot_count; ++slot) {
-    if (inputs[slot]) {
-      type_of(inputs[slot]->dtype());  // Refuse now what could not be evaluated later.
-      present.push_back(std::move(*inputs[slot]));
-      slots.push_back(slot);
+// The shapes and dtypes of a tuple's arrays. Anything else in it but None is marked as such.
+std::string signature_of(nb::tuple inputs) {
+  std::string text;
+  text.reserve(256);
+  for (nb::handle input : inputs) {
+    const mx::array* array = nullptr;
+    if (!nb::try_cast(input, array, false) || !array) {
+      text += input.is_none() ? '-' : '?';
+      continue;
     }
+    text += {'a', static_cast<char>(array->dtype().val()), static_cast<char>(array->ndim())};
+    text.append(reinterpret_cast<const char*>(array->shape().data()),
+                array->ndim() * sizeof(int32_t));
   }
-  const auto primitive = std::make_shared<FusedKernel>(
-      mx::to_stream(stream), static_cast<const Kernel*>(kernel.data()),
-      std::string(settings.c_str(), settings.size()), max_threads, std::move(slots), slot_count);
-  return mx::array::make_arrays(to_mlx(shapes), dtypes, primitive, present);
+  return text;
 }
+
+// A launch with all but its inputs settled, for any inputs of one signature.
+class Plan {
+ public:
+  Plan(nb::capsule kernel, nb::bytes settings, int max_threads, const OptionalArrays& inputs,
+       const Shapes& shapes, std::vector<mx::Dtype> dtypes)
+      : shapes_(to_mlx(shapes)), dtypes_(std::move(dtypes)) {
+    std::vector<int> slots;
+    const int slot_count = static_cast<int>(inputs.size());
+    for (int slot = 0; slot < slot_count; ++slot) {
+      if (inputs[slot]) {
+        type_of(inputs[slot]->dtype());  // Refuse now what could not be evaluated later.
+        slots.push_back(slot);
+      }
+    }
+    const Call call{static_cast<const Kernel*>(kernel.data()),
+                    {settings.c_str(), settings.size()},
+                    max_threads,
+                    slot_count};
+    call_ = std::make_shared<SlottedCall>(SlottedCall{call, slots});
+  }
+
+  // None is the calling thread's CPU stream.
+  Arrays launch(nb::tuple inputs, mx::StreamOrDevice stream) const {
+    Arrays present;
+    present.reserve(call_->slots.size());
+    for (int slot : call_->slots) {
+      present.push_back(nb::cast<const mx::array&>(inputs[slot]));
+      present.back().is_available();  // Updates the status that eval_cpu reads.
+    }
+    const auto primitive =
+        std::make_shared<FusedKernel>(mx::to_stream(stream, mx::Device::cpu), call_);
+    return mx::array::make_arrays(shapes_, dtypes_, primitive, present);
+  }
+
+ private:
+  std::shared_ptr<const SlottedCall> call_;
+  std::vector<mx::Shape> shapes_;
+  std::vector<mx::Dtype> dtypes_;
+};
 
 }  // namespace
 }  // namespace mlx_commit
 
 NB_MODULE(_primitive, module) {
   using namespace mlx_commit;
-  module.def("launch", &launch);
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<nb::capsule, nb::bytes, int, const OptionalArrays&, const Shapes&,
+                    std::vector<mx::Dtype>>())
+      .def("__call__", &Plan::launch, nb::arg("inputs"), nb::arg("stream").none());
+  module.def("signature", [](nb::tuple inputs) {
+    const std::string text = signature_of(inputs);
+    return nb::bytes(text.data(), text.size());
+  });
   module.def("set_rules", [](nb::object rules) { rules_class = rules.release(); });
   // False if this module's nanobind does not share MLX's type registry.
   module.def("knows_mlx_arrays", [] { return nb::type<mx::array>().is_valid(); });

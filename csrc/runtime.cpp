@@ -4,8 +4,10 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
-#include <system_error>
+#include <numeric>
 #include <thread>
+
+#include "helpers.h"
 
 namespace mlx_commit {
 namespace {
@@ -14,15 +16,6 @@ using Memory = std::unique_ptr<char[]>;
 
 // Claiming several small shares each keeps a thread that starts late from holding up the rest.
 constexpr int kSharesPerThread = 16;
-
-Tensor view(const Operand& operand) {
-  int64_t size = 1;
-  for (int32_t extent : operand.shape) {
-    size *= extent;
-  }
-  const int ndim = static_cast<int>(operand.shape.size());
-  return {operand.data, operand.type, ndim, operand.shape.data(), operand.strides.data(), size};
-}
 
 bool is_contiguous(const Tensor& tensor) {
   int64_t expected = 1;
@@ -64,47 +57,49 @@ Memory contiguous_copy(const Tensor& tensor) {
 void share_among_threads(const Kernel& kernel, const Task& whole, int threads,
                          int64_t scratch_bytes) {
   const int64_t share = std::max<int64_t>(1, whole.end / (threads * kSharesPerThread));
-  std::atomic<int64_t> next = 0;
-  const auto work = [&](int thread) {
+  struct Progress {
+    std::atomic<int64_t> claimed = 0, finished = 0;
+  };
+  // A helper that comes late finds nothing to claim, and touches only what this holds by value.
+  const auto progress = std::make_shared<Progress>();
+  const auto work = [=, run = kernel.run](int thread) {
     Task task = whole;
-    task.scratch = static_cast<char*>(whole.scratch) + thread * scratch_bytes;
-    while ((task.begin = next.fetch_add(share)) < whole.end) {
+    while ((task.begin = progress->claimed.fetch_add(share)) < whole.end) {
       task.end = std::min(task.begin + share, whole.end);
-      kernel.run(task);
+      task.scratch = static_cast<char*>(whole.scratch) + thread * scratch_bytes;
+      run(task);
+      progress->finished += task.end - task.begin;
     }
   };
-
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads);
-  try {
-    for (int thread = 1; thread < threads; ++thread) {
-      helpers.emplace_back(work, thread);
-    }
-  } catch (const std::system_error&) {
-    // Out of threads: those that did start take the remaining shares.
-  }
+  ask_for_help(threads - 1, work);
   work(0);
-  for (std::thread& helper : helpers) {
-    helper.join();
+  // At most one share is left to each helper, which is sooner than a sleeper would wake.
+  while (progress->finished < whole.end) {
+    std::this_thread::yield();
   }
 }
 
 }  // namespace
 
-void run(const Launch& launch) {
-  const Kernel& kernel = *launch.kernel;
-  std::vector<Tensor> tensors;
-  std::vector<Memory> copies;
-  tensors.reserve(launch.inputs.size() + launch.outputs.size());
-  for (const Operand& input : launch.inputs) {
-    const bool in_place = tensors.empty() && kernel.split == Split::kPositions;
-    Tensor& tensor = tensors.emplace_back(view(input));
-    if (!in_place && !is_contiguous(tensor)) {
-      tensor.data = copies.emplace_back(contiguous_copy(tensor)).get();
-    }
+std::vector<Tensor>& Operands::tensors() {
+  const int64_t* layout = layouts_.data();
+  for (Tensor& tensor : tensors_) {
+    tensor.shape = layout;
+    tensor.strides = layout + tensor.ndim;
+    tensor.size = std::accumulate(tensor.shape, tensor.strides, int64_t{1}, std::multiplies());
+    layout += 2 * tensor.ndim;
   }
-  for (const Operand& output : launch.outputs) {
-    tensors.push_back(view(output));
+  return tensors_;
+}
+
+void run(const Call& call, Operands operands) {
+  const Kernel& kernel = *call.kernel;
+  std::vector<Tensor>& tensors = operands.tensors();
+  std::vector<Memory> copies;
+  for (int i = kernel.split == Split::kPositions ? 1 : 0; i < call.input_count; ++i) {
+    if (!is_contiguous(tensors[i])) {
+      tensors[i].data = copies.emplace_back(contiguous_copy(tensors[i])).get();
+    }
   }
 
   const Tensor& first = tensors[0];
@@ -113,13 +108,15 @@ void run(const Launch& launch) {
                         : kernel.split == Split::kRows   ? first.shape[0]
                                                          : first.size / columns;
   const int threads = static_cast<int>(std::clamp<int64_t>(
-      std::min(first.size / kernel.elements_per_thread, count), 1, launch.max_threads));
+      std::min(first.size / kernel.elements_per_thread, count), 1, call.max_threads));
   const int64_t scratch_bytes =
       (columns / 64 * 64 + 64 + kScratchSlack) * kernel.scratch_bytes_per_column;
-  const Memory scratch(scratch_bytes ? new char[threads * scratch_bytes] : nullptr);
+  alignas(64) char small_scratch[16384];
+  const bool fits = threads * scratch_bytes <= int64_t{sizeof(small_scratch)};
+  char* scratch =
+      fits ? small_scratch : copies.emplace_back(new char[threads * scratch_bytes]).get();
 
-  const Task whole{&first, &first + launch.inputs.size(), launch.settings.data(), scratch.get(), 0,
-                   count};
+  const Task whole{&first, &first + call.input_count, call.settings.data(), scratch, 0, count};
   if (threads == 1) {
     kernel.run(whole);
   } else {

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <deque>
+#include <span>
 
 #include "instruction_sets.h"
 #include "runtime.h"
@@ -29,12 +30,12 @@ class Buffer {
   Buffer(const Buffer&) = delete;
   ~Buffer() { PyBuffer_Release(&view_); }
 
-  Operand operand(Type type) const {
-    Operand result{view_.buf, type, {view_.shape, view_.shape + view_.ndim}, {}};
-    for (int axis = 0; axis < view_.ndim; ++axis) {
-      result.strides.push_back(view_.strides[axis] / view_.itemsize);
+  void add_to(Operands& operands, Type type) const {
+    std::vector<int64_t> strides(view_.strides, view_.strides + view_.ndim);
+    for (int64_t& stride : strides) {
+      stride /= view_.itemsize;
     }
-    return result;
+    operands.add(view_.buf, type, std::span(view_.shape, view_.ndim), strides);
   }
 
  private:
@@ -44,21 +45,21 @@ class Buffer {
 void run_now(nb::capsule kernel, nb::bytes settings, int max_threads,
              const std::vector<Typed>& inputs, const std::vector<Typed>& outputs) {
   std::deque<Buffer> held;
-  const auto operands = [&](const std::vector<Typed>& arrays, int flags) {
-    std::vector<Operand> result;
+  Operands operands;
+  const auto add = [&](const std::vector<Typed>& arrays, int flags) {
     for (const Typed& array : arrays) {
-      result.push_back(array ? held.emplace_back(array->first, flags).operand(Type(array->second))
-                             : Operand{});
+      array ? held.emplace_back(array->first, flags).add_to(operands, Type(array->second))
+            : operands.add_absent();
     }
-    return result;
   };
-  const Launch launch{static_cast<const Kernel*>(kernel.data()),
-                      {settings.c_str(), settings.size()},
-                      max_threads,
-                      operands(inputs, PyBUF_RECORDS_RO),
-                      operands(outputs, PyBUF_RECORDS)};
+  add(inputs, PyBUF_RECORDS_RO);
+  add(outputs, PyBUF_RECORDS);
+  const Call call{static_cast<const Kernel*>(kernel.data()),
+                  {settings.c_str(), settings.size()},
+                  max_threads,
+                  static_cast<int>(inputs.size())};
   nb::gil_scoped_release release;
-  run(launch);
+  run(call, std::move(operands));
 }
 
 }  // namespace

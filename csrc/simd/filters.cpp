@@ -20,7 +20,7 @@ class CutoffSearch {
   CutoffSearch(const Softmax& softmax, float* scratch)
       : softmax_(softmax),
         collected_(scratch),
-        work_(scratch + softmax.logits.vocab() + kTile),
+        work_(scratch + softmax.logits.vocab() + kScratchSlack),
         // Odd, so that it does not fall in step with a vocabulary laid out in blocks.
         thinning_(max<int64_t>(softmax.logits.vocab() / kMaxSample + 1, kMinThinning) | 1),
         sample_(take_sample()) {}

@@ -17,10 +17,10 @@ void read_once(const Task& task) {
   element<uint32_t>(task.outputs[0], 0) = reduce_max(seen[0] | seen[1] | seen[2] | seen[3]);
 }
 
-// Each is about 150 microseconds of work.
-constexpr int64_t kLogits = 1 << 20;
-constexpr int64_t kLight = 1 << 19;
-constexpr int64_t kHeavy = 1 << 16;
+// Each is about 100 microseconds of work.
+constexpr int64_t kLogits = 1 << 19;
+constexpr int64_t kLight = 1 << 18;
+constexpr int64_t kHeavy = 1 << 15;
 
 }  // namespace
 

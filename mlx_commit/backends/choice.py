@@ -13,6 +13,9 @@ from .gpu import CUDA, METAL, GpuBackend
 
 FALLBACK = "fallback"
 ENVIRONMENT_VARIABLE = "MLX_COMMIT_BACKEND"
+# Every op asks, and a miss in os.environ itself costs a tenth of a small op.
+_ENVIRONMENT: dict[object, object] = vars(os.environ)["_data"]
+_ENCODED_VARIABLE = os.environ.encodekey(ENVIRONMENT_VARIABLE)
 
 BACKENDS: dict[str, Backend] = {
     "metal": GpuBackend(METAL),
@@ -52,16 +55,17 @@ def use_backend(name: str) -> Iterator[None]:
 def choose(stream: StreamOrDevice) -> tuple[str, bool]:
     """The name of the backend for ``stream``, and whether the user forced it."""
     name = _override.name
-    if name is None and (name := os.environ.get(ENVIRONMENT_VARIABLE)):
+    if name is None and _ENVIRONMENT.get(_ENCODED_VARIABLE):
+        name = os.environ[ENVIRONMENT_VARIABLE]
         _require(name, ENVIRONMENT_VARIABLE)
     if name:
         if stream is not None and name != FALLBACK and _device(stream) != BACKENDS[name].device:
             raise ValueError(f"The {name} backend is forced, but stream={stream} is elsewhere.")
         return name, True
 
-    device = _device(stream)
+    device = mx.default_device().type if stream is None else _device(stream)
     for name, backend in BACKENDS.items():
-        if backend.device == device and not backend.unavailable():
+        if backend.device is device and not backend.unavailable():
             return name, False
     return FALLBACK, False
 
@@ -77,8 +81,6 @@ def _require(name: str, source: str) -> None:
 
 
 def _device(stream: StreamOrDevice) -> mx.DeviceType:
-    if stream is None:
-        return mx.default_device().type
     if isinstance(stream, mx.DeviceType):
         return stream
     if isinstance(stream, mx.Device):

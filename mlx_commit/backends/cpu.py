@@ -1,8 +1,9 @@
 """The SIMD kernels in ``csrc/``: as lazy primitives, or eagerly when those cannot be loaded."""
 
+import atexit
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import Structure
 from functools import cache, cached_property
@@ -23,7 +24,12 @@ TYPES = (
     *(mx.float16, mx.bfloat16, mx.float32, mx.float64),
 )
 
+_MOST_PLANS = 1024
+
 _forced_instruction_set: str | None = None
+_plans: dict[Hashable, Any] = {}
+# nanobind reports objects that outlive the interpreter as leaks.
+atexit.register(_plans.clear)
 
 
 @cache
@@ -160,11 +166,15 @@ def _allocate(layout: Layout, stream: StreamOrDevice) -> list[mx.array]:
 def _launch_lazily(
     primitive: Any, kernel: Kernel, inputs: Inputs, settings: Structure, stream: StreamOrDevice
 ) -> list[mx.array]:
-    function = _find(kernel.name, _forced_instruction_set)
-    shapes, dtypes = kernel.layout(inputs, settings)
-    outputs: list[mx.array] = primitive.launch(
-        function, bytes(settings), max_threads(), inputs, shapes, dtypes, stream
-    )
+    inputs = tuple(inputs)
+    key = kernel, bytes(settings), primitive.signature(inputs), _forced_instruction_set
+    if (plan := _plans.get(key)) is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        function = _find(kernel.name, _forced_instruction_set)
+        layout = kernel.layout(inputs, settings)
+        plan = _plans[key] = primitive.Plan(function, key[1], max_threads(), inputs, *layout)
+    outputs: list[mx.array] = plan(inputs, None if stream is mx.cpu else stream)
     return outputs
 
 

@@ -5,11 +5,12 @@ import re
 import shlex
 import string
 import sys
+from collections.abc import Hashable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 import mlx.core as mx
@@ -44,6 +45,14 @@ def primitive() -> Loaded:
     if loaded.module and not loaded.module.knows_mlx_arrays():
         return Loaded(None, "it was built with another version of nanobind than MLX was.")
     return loaded
+
+
+def signature(inputs: tuple[Any, ...]) -> Hashable:
+    """A key for these inputs' shapes and dtypes. The native one takes a fifth of the time."""
+    if module := primitive().module:
+        key: bytes = module.signature(inputs)
+        return key
+    return tuple([(x.shape, x.dtype) if isinstance(x, mx.array) else x is None for x in inputs])
 
 
 def built_for() -> str | None:

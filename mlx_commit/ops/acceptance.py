@@ -72,7 +72,7 @@ class AcceptanceRule(ABC):
             require_shape(op, name, array, canvas_shape(op, self.needs[0], arrays[0]))
             if name.endswith("_ids") and not all_integers(array):
                 raise ValueError(f"[{op}] {name} must be integers, not {array.dtype}.")
-        require_shape(op, "candidates", candidates, arrays[0].shape)
+        require_shape(op, "candidates", candidates, arrays[0].shape, optional=True)
         kernel, settings, *constants = self._launch()
         inputs = *arrays, *constants, as_mask(candidates, stream)
         return dispatch(kernel, inputs, settings, stream)[0]

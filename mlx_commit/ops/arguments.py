@@ -51,9 +51,10 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, int | Integral) and not isinstance(value, bool)
 
 
-def require_shape(op: str, name: str, array: mx.array | None, shape: tuple[int, ...]) -> None:
-    """Check an array's shape, unless it is an optional one that is absent."""
-    if array is None:
+def require_shape(
+    op: str, name: str, array: mx.array | None, shape: tuple[int, ...], *, optional: bool = False
+) -> None:
+    if array is None and optional:
         return
     if not isinstance(array, mx.array):
         raise ValueError(f"[{op}] {name} must be an mx.array, not {type(array).__name__}.")

@@ -24,7 +24,9 @@ def prefix_failure_commit_lengths(
     ends the prefix. Takes ``[batch, canvas]`` and returns int32 ``[batch]``.
     """
     op = "prefix_failure_commit_lengths"
-    require_shape(op, "valid_mask", valid_mask, canvas_shape(op, "failure_rate", failure_rate))
+    require_shape(
+        op, "valid_mask", valid_mask, canvas_shape(op, "failure_rate", failure_rate), optional=True
+    )
     check_budget(op, failure_budget)
     inputs = failure_rate, as_mask(valid_mask, stream)
     return dispatch(contract.prefix_lengths, inputs, Selection(failure_budget), stream)[0]
@@ -45,7 +47,7 @@ def first_committed_token_lengths(
     op = "first_committed_token_lengths"
     batch, canvas = canvas_shape(op, "proposal", proposal)
     require_shape(op, "commit_lengths", commit_lengths, (batch,))
-    require_shape(op, "positions", positions, (1, canvas))
+    require_shape(op, "positions", positions, (1, canvas), optional=True)
     stops = required_stop_ids(op, token_id)
     inputs = proposal, commit_lengths, stops.padded, positions
     fused = all_integers(proposal, commit_lengths, positions)
@@ -70,8 +72,8 @@ def bounded_prefix_failure_commit_lengths(
     batch, canvas = shape = canvas_shape(op, "committed_token_ids", committed_token_ids)
     require_shape(op, "failure_rate", failure_rate, shape)
     require_shape(op, "remaining_lengths", remaining_lengths, (batch,))
-    require_shape(op, "valid_mask", valid_mask, shape)
-    require_shape(op, "positions", positions, (1, canvas))
+    require_shape(op, "valid_mask", valid_mask, shape, optional=True)
+    require_shape(op, "positions", positions, (1, canvas), optional=True)
     check_budget(op, failure_budget)
     stops = required_stop_ids(op, stop_token_id)
     valid_mask = as_mask(valid_mask, stream)

@@ -102,7 +102,7 @@ def apply_selection(
     require_shape(op, "normal_failure_rate", rates[0], shape)
     require_shape(op, "jump_failure_rate", rates[1], shape)
     require_shape(op, "previous_failure_rate", rates[2], shape)
-    require_shape(op, "valid_mask", valid_mask, shape)
+    require_shape(op, "valid_mask", valid_mask, shape, optional=True)
     require_shape(op, "ponder_steps", ponder, shape[:1])
     require_shape(op, "stagnation_steps", stagnation, shape[:1])
     require_shape(op, "remaining_lengths", remaining, shape[:1])

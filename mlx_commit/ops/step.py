@@ -1,19 +1,25 @@
 """A whole step of the failure-budget policy in one launch."""
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple, Self
 
 import mlx.core as mx
 
 from ..backends import contract
-from ..backends.contract import StreamOrDevice
+from ..backends.contract import Inputs, StreamOrDevice
 from ..backends.dispatch import dispatch
+from ..backends.native import signature
 from ..backends.settings import Step
 from .arguments import all_integers, as_mask, canvas_shape, integer, require_shape, stop_id_array
 from .confidence import confidence_settings, is_fusable
 from .policy import CommitPolicy
 from .selection import selection_settings
 from .stats import TokenStats
+
+_OP = "commit_step"
+_MOST_REMEMBERED = 1024
+_ordinary: set[Hashable] = set()
 
 
 class CommitState(NamedTuple):
@@ -67,40 +73,60 @@ def commit_step(
     Returns:
         The decision, and the next state, already shifted by each row's commit length.
     """
-    op = "commit_step"
-    if not isinstance(stats, (tuple, list)) or len(stats) != len(TokenStats._fields):
-        raise ValueError(f"[{op}] stats must come from token_stats, not {type(stats).__name__}.")
-    if not isinstance(state, (tuple, list)) or len(state) != len(CommitState._fields):
-        raise ValueError(f"[{op}] state must be a CommitState, not {type(state).__name__}.")
-    if not isinstance(policy, CommitPolicy):
-        raise ValueError(f"[{op}] policy must be a CommitPolicy, not {type(policy).__name__}.")
-    sampled_ids, sampled_confidence, greedy_ids, greedy_confidence, entropy, _ = stats
-    failure_rate, ponder, stagnation = state
-    shape = canvas_shape(op, "stats.sampled_ids", sampled_ids)
-    rows = shape[:1]
-    require_shape(op, "stats.sampled_confidence", sampled_confidence, shape)
-    require_shape(op, "stats.greedy_ids", greedy_ids, shape)
-    require_shape(op, "stats.greedy_confidence", greedy_confidence, shape)
-    require_shape(op, "stats.entropy", entropy, shape)
-    require_shape(op, "state.failure_rate", failure_rate, shape)
-    require_shape(op, "state.ponder_steps", ponder, rows)
-    require_shape(op, "state.stagnation_steps", stagnation, rows)
-    require_shape(op, "remaining_lengths", remaining_lengths, rows)
-    require_shape(op, "active_rows", active_rows, rows)
-    require_shape(op, "valid_mask", valid_mask, shape)
+    try:
+        sampled_ids, sampled_confidence, greedy_ids, greedy_confidence, entropy, _ = stats
+        failure_rate, ponder, stagnation = state
+        settings, stop_ids, fused = _prepare(policy)
+    except (TypeError, ValueError):
+        _require_kind("stats", stats, TokenStats)
+        _require_kind("state", state, CommitState)
+        _require_kind("policy", policy, CommitPolicy)
+        raise
+    inputs = (
+        sampled_ids, greedy_ids, sampled_confidence, greedy_confidence, entropy,
+        failure_rate, ponder, stagnation, stop_ids, remaining_lengths, active_rows, valid_mask,
+    )  # fmt: skip
+    # Checking costs as much as the launch, so inputs like those of an earlier step skip it.
+    if (key := signature(inputs)) not in _ordinary:
+        integers = _check(inputs)
+        masks = as_mask(active_rows, stream), as_mask(valid_mask, stream)
+        if integers and masks[0] is active_rows and masks[1] is valid_mask:
+            if len(_ordinary) >= _MOST_REMEMBERED:
+                _ordinary.clear()
+            _ordinary.add(key)
+        inputs, fused = (*inputs[:-2], *masks), fused and integers
+    outputs = dispatch(contract.commit_step, inputs, settings, stream, fused)
+    next_state = outputs[7], outputs[4], outputs[5]
+    return CommitDecision._make(outputs[:7]), CommitState._make(next_state)
 
-    settings, stop_ids, fused = _prepare(policy)
-    proposal = sampled_ids, greedy_ids, sampled_confidence, greedy_confidence, entropy
-    limits = remaining_lengths, as_mask(active_rows, stream), as_mask(valid_mask, stream)
-    fused = fused and all_integers(sampled_ids, greedy_ids, ponder, stagnation, remaining_lengths)
-    outputs = dispatch(
-        contract.commit_step, (*proposal, *state, stop_ids, *limits), settings, stream, fused
-    )
-    return CommitDecision(*outputs[:7]), CommitState(outputs[7], outputs[4], outputs[5])
+
+def _require_kind(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"[{_OP}] {name} must be a {kind.__name__}, not {type(value).__name__}.")
+
+
+def _check(inputs: Inputs) -> bool:
+    """Check the shapes, and return whether ids, counters and lengths are all integers."""
+    sampled_ids, greedy_ids, sampled_confidence, greedy_confidence, entropy = inputs[:5]
+    failure_rate, ponder, stagnation, _, remaining, active, valid_mask = inputs[5:]
+    shape = canvas_shape(_OP, "stats.sampled_ids", sampled_ids)
+    rows = shape[:1]
+    require_shape(_OP, "stats.sampled_confidence", sampled_confidence, shape)
+    require_shape(_OP, "stats.greedy_ids", greedy_ids, shape)
+    require_shape(_OP, "stats.greedy_confidence", greedy_confidence, shape)
+    require_shape(_OP, "stats.entropy", entropy, shape)
+    require_shape(_OP, "state.failure_rate", failure_rate, shape)
+    require_shape(_OP, "state.ponder_steps", ponder, rows)
+    require_shape(_OP, "state.stagnation_steps", stagnation, rows)
+    require_shape(_OP, "remaining_lengths", remaining, rows, optional=True)
+    require_shape(_OP, "active_rows", active, rows, optional=True)
+    require_shape(_OP, "valid_mask", valid_mask, shape, optional=True)
+    return all_integers(sampled_ids, greedy_ids, ponder, stagnation, remaining)
 
 
 @lru_cache(maxsize=256)
 def _prepare(policy: CommitPolicy) -> tuple[Step, mx.array, bool]:
+    _require_kind("policy", policy, CommitPolicy)
     confidence = confidence_settings(
         policy.eps,
         policy.entropy_weight,

@@ -78,6 +78,25 @@ def test_an_op_on_another_stream_waits_for_its_inputs(op):
     assert_same(op(*late, stream=mx.new_stream(mx.default_device())), op(*inputs))
 
 
+@pytest.mark.only_on("native")
+def test_a_small_op_waits_for_an_input_that_is_still_being_computed():
+    slow = mx.sort(mx.random.uniform(shape=(1 << 20,), key=mx.random.key(0)))[-8:][None]
+    mx.async_eval(slow)
+    assert mlx_commit.prefix_failure_commit_lengths(slow, failure_budget=2.5).item() == 2
+
+
+@pytest.mark.only_on("native")
+def test_large_launches_from_several_threads_share_the_helpers():
+    logits = mx.random.normal((16, 1 << 17), key=mx.random.key(0))
+    expected = mlx_commit.token_stats(logits, temperature=0).entropy.tolist()
+
+    def entropies(_):
+        return mlx_commit.token_stats(logits, temperature=0, stream=mx.cpu).entropy.tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(result == expected for result in pool.map(entropies, range(40)))
+
+
 def test_ops_from_several_threads(backend):
     device, ops = mx.default_device(), list(OPS.values())
     # Large enough that the native backend shares it among its own threads.

@@ -102,6 +102,19 @@ def test_cutoffs_at_the_large_vocabulary(backend, options):
     check_cutoff(varied_logits(LARGE_VOCAB, mx.bfloat16, names), **options)
 
 
+@pytest.mark.only_on("native", "served")
+@pytest.mark.parametrize(
+    "options",
+    [{"top_p": 0.01}, {"top_p": 0.9, "min_p": 0.1}, {"top_p": 0.97, "softcap": 5.0}],
+    ids=label,
+)
+def test_top_p_of_every_shape_of_row_where_bfloats_are_counted(options):
+    check_cutoff(varied_logits(32771, mx.bfloat16), **options)
+    spoiled = np.tile(varied_rows(32771)["normal"], (4, 1))
+    spoiled[0], spoiled[1:, 7] = -INF, (INF, NAN, -NAN)
+    check_cutoff(to_mlx(spoiled, mx.bfloat16), **options)
+
+
 @pytest.mark.parametrize(
     "options", [{"top_k": 50}, {"top_k": 3000}, {"top_p": 0.6}, {"top_p": 0.99}], ids=label
 )

@@ -59,6 +59,13 @@ def test_one_dominant_token_does_not_swallow_the_tiny_ones():
     checked_stats(to_mlx(logits))
 
 
+@pytest.mark.parametrize("options", [{}, {"softcap": 40.0, "temperature": 0.5}], ids=str)
+def test_a_level_tail_far_from_zero(options):
+    # Equal terms round the same way every time, and a large score magnifies that in the entropy.
+    levels = np.array([-31, -30.3, -15.7, 14.9, 15.9, 29.1, 30.4, 31])[:, None]
+    checked_stats(to_mlx(levels + 2.0 * (np.arange(20480) == 5)), **options)
+
+
 @pytest.mark.parametrize(("softcap", "temperature"), [(30.0, 0.3), (100.0, 1.0), (1.0, 0.01)])
 def test_softcap_at_a_hundred_temperatures(softcap, temperature):
     # Two or three rivals at each point of the curve, where an error in tanh shows in full.

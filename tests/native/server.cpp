@@ -30,27 +30,25 @@ std::string read_text() {
 }
 
 // Each is its rank, 0 if absent; then its type, its shape and, for an input, its contents.
-std::vector<Operand> read_operands(std::deque<std::vector<char>>& memory, bool with_contents) {
-  std::vector<Operand> operands(read_number());
-  for (Operand& operand : operands) {
-    const int ndim = read_number();
-    if (ndim == 0) {
+int read_operands(Operands& operands, std::deque<std::vector<char>>& memory, bool with_contents) {
+  const int count = read_number();
+  for (int i = 0; i < count; ++i) {
+    std::vector<int64_t> shape(read_number()), strides(shape.size());
+    if (shape.empty()) {
+      operands.add_absent();
       continue;
     }
-    operand.type = Type(read_number());
-    for (int axis = 0; axis < ndim; ++axis) {
-      operand.shape.push_back(read_number());
-    }
-    operand.strides.resize(ndim);
+    const int type = read_number();
+    read_exactly(shape.data(), shape.size() * sizeof(int64_t));
     int64_t size = 1;
-    for (int axis = ndim - 1; axis >= 0; size *= operand.shape[axis--]) {
-      operand.strides[axis] = size;
+    for (int axis = shape.size() - 1; axis >= 0; size *= shape[axis--]) {
+      strides[axis] = size;
     }
-    auto& bytes = memory.emplace_back(size * kTypeBytes[static_cast<int>(operand.type)], 0x5a);
-    operand.data = bytes.data();
+    auto& bytes = memory.emplace_back(size * kTypeBytes[type], 0x5a);
     read_exactly(bytes.data(), with_contents ? bytes.size() : 0);
+    operands.add(bytes.data(), Type(type), shape, strides);
   }
-  return operands;
+  return count;
 }
 
 }  // namespace
@@ -61,7 +59,10 @@ int main() {
   while (std::fflush(stdout) == 0) {
     std::deque<std::vector<char>> inputs, outputs;
     const Kernel& kernel = find_kernel(read_text(), instruction_set);
-    run({&kernel, read_text(), 3, read_operands(inputs, true), read_operands(outputs, false)});
+    Operands operands;
+    const Call call{&kernel, read_text(), 3, read_operands(operands, inputs, true)};
+    read_operands(operands, outputs, false);
+    run(call, std::move(operands));
     for (const auto& bytes : outputs) {
       std::fwrite(bytes.data(), 1, bytes.size(), stdout);
     }

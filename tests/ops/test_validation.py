@@ -128,6 +128,22 @@ def test_commit_step_with_its_arguments_mixed_up(refused):
             commit_step(stats, state, policy)
 
 
+def test_none_for_a_required_array(refused):
+    stats, state, _ = random_step(2, 3)
+    with refused("stats.entropy"):
+        commit_step(stats._replace(entropy=None), state, CommitPolicy())
+    with refused("state.ponder_steps"):
+        commit_step(stats, state._replace(ponder_steps=None), CommitPolicy())
+
+
+def test_a_good_step_does_not_vouch_for_a_bad_one():
+    stats, state, _ = random_step(2, 3)
+    commit_step(stats, state, CommitPolicy())
+    for wrong in (mx.ones((2, 4), mx.bool_), np.ones((2, 3), bool)):
+        with pytest.raises(ValueError, match="valid_mask"):
+            commit_step(stats, state, CommitPolicy(), valid_mask=wrong)
+
+
 def test_size_of_the_initial_state(refused):
     with refused("batch"):
         CommitState.initial(-1, 4)

@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from .. import fallback, selfcheck, transforms
 from ..contract import Inputs, Kernel, StreamOrDevice
+from ..native import signature
 from ..probes import Variant, variant_of
 from .dialects import Dialect
 from .plans import is_supported, make_plan
@@ -57,10 +58,9 @@ class GpuBackend:
         forced: bool,
     ) -> Sequence[mx.array] | None:
         group_size = self._group_size
-        types = [None if x is None else (x.shape, x.dtype) for x in inputs]
         # Equal streams do not hash alike.
         where = stream if stream is self.device else repr(stream)
-        key = kernel, bytes(settings), group_size, where, forced, *types
+        key = kernel, bytes(settings), group_size, where, forced, signature(tuple(inputs))
         launcher = self._launchers.get(key)
         if launcher is None:
             # The caller may go on to change its settings.
