@@ -1,5 +1,6 @@
 """The native CPU backend's speed targets. Both sides of a ratio are timed in turns."""
 
+import mlx.core as mx
 import pytest
 
 from bench.answers import checked_calls
@@ -78,6 +79,13 @@ def test_cost_of_an_option(target, variant, flat, limit):
     workload = on_logits("token_stats", ROWS, VOCAB, variant, flat=flat)
     plain = on_logits("token_stats", ROWS, VOCAB, flat=flat)
     target(f"{workload}: time over plain", ratio(ours(workload), ours(plain)), at_most=limit)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_cost_of_top_p_in_float32(target, flat):
+    workload = on_logits("token_stats", ROWS, VOCAB, "top_p", dtype=mx.float32, flat=flat)
+    plain = on_logits("token_stats", ROWS, VOCAB, dtype=mx.float32, flat=flat)
+    target(f"{workload}: time over plain", ratio(ours(workload), ours(plain)), at_most=3)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

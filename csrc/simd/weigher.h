@@ -107,26 +107,24 @@ class Weigher {
   // Sums a tile in the cheapest way that its range allows.
   template <typename T>
   Sums sum(const T* values, int length, Range range) const {
+    const float lowest = lowest_;
+    const bool is_cut = range.low < lowest;
     // A cutoff in the top third of the range leaves so few that it pays to pick them out first.
-    if (range.low < lowest_ && 3 * (range.high - lowest_) < range.high - range.low) {
+    if (is_cut && 3 * (range.high - lowest) < range.high - range.low) {
       alignas(64) float kept[kTile + kBlock];
-      const int count =
-          append_if(
-              values, length, [lowest = lowest_](Floats x) { return x >= lowest; }, kept) -
-          kept;
-      store(kept + count, splat(-kInfinity));
-      store(kept + count + kLanes, splat(-kInfinity));
-      return with_function([&](auto weigh) { return sum_weights(kept, count, weigh); });
+      float* end = append_if(values, length, [=](Floats x) { return x >= lowest; }, kept);
+      store(end, splat(-kInfinity));
+      store(end + kLanes, splat(-kInfinity));
+      return with_function([&](auto weigh) { return sum_weights(kept, end - kept, weigh); });
     }
     if (!is_moderate(range)) {
       return with_function([&](auto weigh) { return sum_weights(values, length, weigh); });
     }
     if (!is_capped()) {
-      return sum_from_zero(values, length, range.low < lowest_, lowest_, 1);
+      return sum_from_zero(values, length, is_cut, lowest, 1);
     }
     // A loop of its own: behind the exponential, the division's latency would stall the pipeline.
     alignas(64) float levels[kTile];
-    const bool is_cut = range.low < lowest_;
     const NearTanh tanh = folded_tanh_;
     const auto write_levels = [&](auto level_of) {
       for (int i = 0; i < length; i += 2 * kLanes) {
@@ -136,10 +134,11 @@ class Weigher {
         store(levels + i + kLanes, level_of(x.second));
       }
     };
-    is_cut ? write_levels([=, lowest = lowest_](Floats x) {
-      return x >= lowest ? tanh(x) : splat(-FLT_MAX);
-    })
-           : write_levels(tanh);
+    if (is_cut) {
+      write_levels([&](Floats x) { return x >= lowest ? tanh(x) : splat(-FLT_MAX); });
+    } else {
+      write_levels(tanh);
+    }
     return sum_from_zero(levels, length, is_cut, -kWidestGap, softcap_);
   }
 

@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from . import native, transforms
 from .contract import KERNELS, Inputs, Kernel, Layout, StreamOrDevice
+from .replay import check_replay
 from .streams import on_stream
 
 THREADS_VARIABLE = "MLX_COMMIT_THREADS"
@@ -203,10 +204,5 @@ class _Rules:
             return transforms.jvp(self._launch, self.kernel, self.settings, inputs, tangents)
 
     def output_shapes(self, inputs: Inputs) -> Sequence[tuple[int, ...]]:
-        # Marks and filters were made for the vocabulary that was traced.
-        if self.kernel.inputs[0] == "logits" and inputs[0].shape[-1] != self.settings.vocab:
-            raise ValueError(
-                f"[{self.kernel.name}] A shapeless compile cannot change the vocabulary, from "
-                f"{self.settings.vocab} to {inputs[0].shape[-1]}. Compile once for each."
-            )
+        check_replay(self.kernel, inputs, self.settings)
         return self.kernel.layout(inputs, self.settings)[0]

@@ -77,6 +77,24 @@ def test_shapeless_compile_refuses_another_vocabulary():
             compiled(varied_logits(vocab))
 
 
+@pytest.mark.only_on("native")
+def test_shapeless_compile_refuses_shapes_that_no_longer_fit():
+    def prefix(rates, mask):
+        return mlx_commit.prefix_failure_commit_lengths(rates, failure_budget=2, valid_mask=mask)
+
+    prefix = mx.compile(prefix, shapeless=True)
+    assert prefix(mx.zeros((2, 4)), mx.ones((2, 4), mx.bool_)).tolist() == [4, 4]
+    for rates, mask in (((9, 64), (2, 4)), ((2, 0), (2, 0))):
+        with pytest.raises(ValueError, match="shapeless"):
+            prefix(mx.zeros(rates), mx.ones(mask, mx.bool_))
+
+    keys = mx.random.split(mx.random.key(0), 4)
+    draw = mx.compile(lambda x: token_stats(x, key=keys)[0], shapeless=True)
+    mx.eval(draw(mx.zeros((4, 8))))
+    with pytest.raises(ValueError, match="keys"):
+        draw(mx.zeros((2, 8)))
+
+
 def test_a_whole_step_compiles_with_its_named_tuples(untransformed):
     policy = CommitPolicy(max_ponder_steps=2)
 
