@@ -88,7 +88,8 @@ def test_shapeless_compile_refuses_shapes_that_no_longer_fit():
         with pytest.raises(ValueError, match="shapeless"):
             prefix(mx.zeros(rates), mx.ones(mask, mx.bool_))
 
-    keys = mx.random.split(mx.random.key(0), 4)
+    keys = mx.arange(8, dtype=mx.uint32).reshape(4, 2)
+    mx.eval(keys)
     draw = mx.compile(lambda x: token_stats(x, key=keys)[0], shapeless=True)
     mx.eval(draw(mx.zeros((4, 8))))
     with pytest.raises(ValueError, match="keys"):

@@ -8,6 +8,7 @@ import atexit
 import functools
 import hashlib
 import math
+import os
 import platform
 import struct
 import subprocess
@@ -34,7 +35,10 @@ class ServedBackend(CpuBackend):
     def __init__(self, command):
         super().__init__(lazy=False)
         self._lock = threading.Lock()
-        self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        # ASan refuses to start behind a preloaded library, such as the Makefile's OpenBLAS.
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._server = subprocess.Popen(command, env=environment, **pipes)
         self.instruction_set = self._server.stdout.readline().decode().strip()
         atexit.register(self._server.communicate)
 
