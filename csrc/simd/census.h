@@ -15,9 +15,16 @@ class Census {
       : bins_(reinterpret_cast<uint32_t*>(scratch)) {
     uint32_t* counts = bins_;
     __builtin_memset(counts, 0, kPatterns * sizeof(uint32_t));
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < vocab; ++i) {
-      ++counts[logits[i].bits];
+    int64_t id = 0;
+    for (; id + 2 * kLanes <= vocab; id += 2 * kLanes) {
+      prefetch_next_tile(logits + id);
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * kLanes; ++i) {
+        ++counts[logits[id + i].bits];
+      }
+    }
+    for (; id < vocab; ++id) {
+      ++counts[logits[id].bits];
     }
     for (int block = 0; block < kBlocks; ++block) {
       Ints seen = {};

@@ -32,13 +32,21 @@ class Softmax {
   bool is_usable() const { return temperature >= 0 && has_finite_peak(); }
 
   // Calls on_tile(tile, its mass) once that is part of `mass`. Without sums it finds only the peak.
+  // `highs`, if given, gets each tile's highest logit.
   template <bool kSums = true, typename OnTile>
-  void scan(OnTile on_tile) {
+  void scan(OnTile on_tile, float* highs = nullptr) {
+    // The sums hide a prefetch better, so the first look has one only where tiles are being
+    // skipped.
+    bool was_summed = kSums;
     for (int tile = 0; tile < logits.tiles() && !is_nan(peak); ++tile) {
       logits.visit(tile, [&](const auto* values, int length) {
-        const Range range = range_of(values, length);
+        const Range range = range_of(values, length, !was_summed);
         observe(tile, range);
-        if (kSums && range.high >= weigher.lowest() && has_finite_peak()) {
+        if (highs) {
+          highs[tile] = range.high;
+        }
+        was_summed = kSums && range.high >= weigher.lowest() && has_finite_peak();
+        if (was_summed) {
           const Sums sums = weigher.sum(values, length, range);
           mass += sums.mass;
           moment += sums.moment * weigher.nats_per_level();
@@ -49,8 +57,8 @@ class Softmax {
   }
 
   template <bool kSums = true>
-  void scan() {
-    scan<kSums>([](int, double) {});
+  void scan(float* highs = nullptr) {
+    scan<kSums>([](int, double) {}, highs);
   }
 
  private:

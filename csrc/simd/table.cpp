@@ -33,7 +33,7 @@ extern const Kernel kKernels[] = {
     {"select_lengths", select_lengths, Split::kRows, kLight, 0},
     {"commit_step", commit_step, Split::kRows, kHeavy, sizeof(float) + sizeof(bool)},
     {"mark_tokens", mark_tokens, Split::kRows, kLight, 0},
-    {"find_cutoff", find_cutoff, Split::kPositions, kLogits, 2 * sizeof(float)},
+    {"find_cutoff", find_cutoff, Split::kPositions, kLogits, 2 * sizeof(float) + 1},
     {"token_stats", token_stats, Split::kPositions, kLogits, 0},
     {"token_probabilities", token_probabilities, Split::kPositions, kLight, 0},
     {"top_two_margin", top_two_margin, Split::kPositions, kLogits, 0},

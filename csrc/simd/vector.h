@@ -176,12 +176,17 @@ template <int kParts>
 inline constexpr Permutations<kParts> kPermutations;
 #endif
 
+#if USE_AVX512
+ALWAYS_INLINE float* append_if(__mmask16 bits, Floats x, float* end) {
+  _mm512_storeu_ps(end, _mm512_maskz_compress_ps(bits, x));
+  return end + __builtin_popcount(bits);
+}
+#endif
+
 // Appends the lanes under the mask and returns the new end. It may write a whole vector.
 ALWAYS_INLINE float* append_if(Ints mask, Floats x, float* end) {
 #if USE_AVX512
-  const __mmask16 bits = _mm512_movepi32_mask(bit_cast<__m512i>(mask));
-  _mm512_storeu_ps(end, _mm512_maskz_compress_ps(bits, x));
-  return end + __builtin_popcount(bits);
+  return append_if(_mm512_movepi32_mask(bit_cast<__m512i>(mask)), x, end);
 #elif USE_AVX2
   const unsigned bits = _mm256_movemask_ps(bit_cast<Floats>(mask));
   const __m128i lanes =
@@ -200,6 +205,17 @@ ALWAYS_INLINE float* append_if(Ints mask, Floats x, float* end) {
     }
   }
   return end;
+#endif
+}
+
+// Appends the lanes from floor to ceiling.
+ALWAYS_INLINE float* append_between(Floats x, Floats floor, Floats ceiling, float* end) {
+#if USE_AVX512
+  // Written as vectors, the mask would go through a vector register and back.
+  const __mmask16 reaches = _mm512_cmp_ps_mask(x, floor, _CMP_GE_OQ);
+  return append_if(_mm512_mask_cmp_ps_mask(reaches, x, ceiling, _CMP_LE_OQ), x, end);
+#else
+  return append_if((x >= floor) & (x <= ceiling), x, end);
 #endif
 }
 

@@ -18,15 +18,6 @@ struct Sums {
   double moment;  // of weight * gap
 };
 
-// Fetches two vectors' worth of the next tile, while the arithmetic of this one hides the wait.
-template <typename T>
-ALWAYS_INLINE void prefetch_next_tile(const T* values) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(values) + kTile * sizeof(T);
-  for (unsigned line = 0; line < 2 * kLanes * sizeof(T); line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
-  }
-}
-
 // Kept out of line, so that the registers are all its own.
 template <typename T, typename Weigh>
 __attribute__((noinline)) Sums sum_weights(const T* values, int length, const Weigh weigh) {
@@ -104,6 +95,11 @@ class Weigher {
     return with_function([&](auto weigh) { return weigh(splat(logit)).weight[0]; });
   }
 
+  Sums sum(const Picked& picked) const {
+    return with_function(
+        [&](auto weigh) { return sum_weights(picked.values, picked.length, weigh); });
+  }
+
   // Sums a tile in the cheapest way that its range allows.
   template <typename T>
   Sums sum(const T* values, int length, Range range) const {
@@ -111,11 +107,7 @@ class Weigher {
     const bool is_cut = range.low < lowest;
     // A cutoff in the top third of the range leaves so few that it pays to pick them out first.
     if (is_cut && 3 * (range.high - lowest) < range.high - range.low) {
-      alignas(64) float kept[kTile + kBlock];
-      float* end = append_if(values, length, [=](Floats x) { return x >= lowest; }, kept);
-      store(end, splat(-kInfinity));
-      store(end + kLanes, splat(-kInfinity));
-      return with_function([&](auto weigh) { return sum_weights(kept, end - kept, weigh); });
+      return sum(Picked(values, length, lowest, kInfinity));
     }
     if (!is_moderate(range)) {
       return with_function([&](auto weigh) { return sum_weights(values, length, weigh); });

@@ -135,6 +135,28 @@ def test_cutoffs_of_rows_that_mislead_a_subsample(backend, options):
     check_cutoff(to_mlx(logits), **options)
 
 
+@pytest.mark.only_on("native", "served")
+@pytest.mark.parametrize(
+    "options",
+    [*({"top_k": k} for k in (1, 4, 5, 12, 13)), *({"top_p": p} for p in (0.3, 0.9, 0.999))],
+    ids=label,
+)
+def test_cutoffs_that_the_best_of_each_tile_may_bound(options):
+    tile, tiles = 2048, 12
+    vocab = tile * tiles - 5
+    ids, noise = np.arange(vocab), varied_rows(vocab)["flat"]
+    leaders = ids % tile == 7
+    logits = [
+        noise + 16 * leaders,
+        noise + 16 * (leaders | (ids < 9)),  # Runners-up in one tile beat the best of others.
+        np.where(leaders | (ids == 8), 16, noise),
+        np.where(ids // tile % 3 == 0, noise + 16 * leaders, -INF),  # Four tiles are left.
+        np.where(ids == vocab - 1, 0, -INF),
+        noise - ids / tile,
+    ]
+    check_cutoff(to_mlx(logits), **options)
+
+
 def random_case(seed):
     rng = np.random.default_rng(seed)
 
