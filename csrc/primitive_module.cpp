@@ -50,6 +50,36 @@ std::vector<mx::Shape> to_mlx(const Shapes& shapes) {
   return result;
 }
 
+// Small outputs share one buffer, as those of mx.split do: MLX spends longer on keeping track of a
+// buffer than a kernel does on filling it. Large ones are freed one by one.
+void allocate(Arrays& outputs) {
+  constexpr size_t kMostSharedBytes = 8192, kAlignment = 64;
+  const auto padded_bytes = [](const mx::array& x) {
+    return (x.nbytes() + kAlignment - 1) / kAlignment * kAlignment;
+  };
+  size_t total = 0;
+  for (const mx::array& output : outputs) {
+    total += padded_bytes(output);
+  }
+  if (outputs.size() == 1 || total > kMostSharedBytes) {
+    for (mx::array& output : outputs) {
+      output.set_data(mx::allocator::malloc(output.nbytes()));
+    }
+    return;
+  }
+  outputs[0].set_data(mx::allocator::malloc(total));
+  for (size_t i = 1, offset = 0; i < outputs.size(); ++i) {
+    mx::array& output = outputs[i];
+    offset += padded_bytes(outputs[i - 1]);
+    const bool is_vector = std::count(output.shape().begin(), output.shape().end(), 1) + 1 >=
+                           std::ssize(output.shape());
+    const mx::array::Flags flags{
+        .contiguous = true, .row_contiguous = true, .col_contiguous = is_vector};
+    output.copy_shared_buffer(outputs[0], output.strides(), flags, output.size(),
+                              offset / output.itemsize());
+  }
+}
+
 constexpr size_t kMostInlineElements = 4096;
 
 struct SlottedCall : Call {
@@ -70,8 +100,8 @@ class FusedKernel : public mx::Primitive {
       const bool present = next < inputs.size() && call_->slots[next] == slot;
       present ? add(operands, inputs[next++]) : operands.add_absent();
     }
-    for (mx::array& output : outputs) {
-      output.set_data(mx::allocator::malloc(output.nbytes()));
+    allocate(outputs);
+    for (const mx::array& output : outputs) {
       add(operands, output);
     }
     // Handing work to the stream's thread takes longer than a small kernel does.
@@ -155,7 +185,9 @@ std::string signature_of(nb::tuple inputs) {
       text += input.is_none() ? '-' : '?';
       continue;
     }
-    text += {'a', static_cast<char>(array->dtype().val()), static_cast<char>(array->ndim())};
+    text += 'a';
+    text += static_cast<char>(array->dtype().val());
+    text += static_cast<char>(array->ndim());
     text.append(reinterpret_cast<const char*>(array->shape().data()),
                 array->ndim() * sizeof(int32_t));
   }

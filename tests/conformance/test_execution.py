@@ -45,6 +45,26 @@ def test_an_op_is_one_compute_primitive(name):
     assert op.launches <= len(kernels) <= op.launches * (2 if name in SOFTMAX_OPS else 1), kernels
 
 
+@pytest.mark.only_on("native")
+@pytest.mark.parametrize("shape", [(1, 256), (3, 5), (8, 256)])
+def test_outputs_are_independent_even_where_they_share_a_buffer(shape):
+    stats, state, limits = random_step(*shape)
+
+    def step():
+        decision, next_state = commit_step(stats, state, CommitPolicy(), **limits)
+        return [*decision, next_state.failure_rate]
+
+    expected = [to_numpy(x).copy() for x in step()]
+    for index, values in enumerate(expected):
+        outputs = step()
+        outputs[index][:] = 1
+        mx.eval(outputs)
+        for other, kept in enumerate(expected):
+            assert other == index or outputs[other].tolist() == kept.tolist()
+        # Alone, it may be donated to the next op, and it is read by columns.
+        assert mx.abs(step()[index]).T.flatten().tolist() == abs(values).T.flatten().tolist()
+
+
 @pytest.mark.only_on("simulated")
 def test_other_numbers_compile_no_new_kernel():
     stats, state, limits = random_step(8, 9)
