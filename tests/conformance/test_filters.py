@@ -108,7 +108,7 @@ def test_cutoffs_at_the_large_vocabulary(backend, options):
     [{"top_p": 0.01}, {"top_p": 0.9, "min_p": 0.1}, {"top_p": 0.97, "softcap": 5.0}],
     ids=label,
 )
-def test_top_p_of_every_shape_of_row_where_bfloats_are_counted(options):
+def test_top_p_of_every_shape_of_row_where_bfloats_may_be_counted(options):
     check_cutoff(varied_logits(32771, mx.bfloat16), **options)
     spoiled = np.tile(varied_rows(32771)["normal"], (4, 1))
     spoiled[0], spoiled[1:, 7] = -INF, (INF, NAN, -NAN)
