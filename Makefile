@@ -14,7 +14,7 @@ CONSTRAINTS := tools/constraints.txt
 MLX_VERSION := $(shell sed -n 's/^mlx==//p' $(CONSTRAINTS))
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 BUILD_INPUTS := CMakeLists.txt pyproject.toml tools/build_backend.py $(CONSTRAINTS) \
-	$(wildcard mlx_commit/kernels/*.h) $(shell find csrc)
+	$(shell find csrc)
 CLANG_SOURCES = $(shell find csrc mlx_commit tests bench -name metal_stdlib -o -name '*.h' \
 	-o -name '*.cpp' -o -name '*.metal' -o -name '*.cu' -o -name '*.cuh')
 
@@ -27,7 +27,7 @@ WITH_BLAS := $(if $(OPENBLAS),LD_PRELOAD="$(strip $(OPENBLAS) $(LD_PRELOAD))")
 BENCH := $(BIN)/python -m pytest bench -q --benchmark-columns=median,iqr,rounds \
 	--benchmark-sort=mean --benchmark-name=short
 
-.PHONY: setup setup-nvrtc demo test test-install bench bench-targets lint format
+.PHONY: setup setup-nvrtc demo test test-install bench bench-targets lint generate format
 
 setup: $(BUILT)
 
@@ -59,6 +59,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CLANG_SOURCES)
+
+# It does not wait for setup, since the native modules may not build until their header is right.
+generate:
+	$(BIN)/python -m mlx_commit.contract > $(VENV)/contract.h
+	cp $(VENV)/contract.h csrc/simd/contract.h
 
 format: setup
 	$(BIN)/ruff check --fix-only .

@@ -3,8 +3,9 @@
 import mlx.core as mx
 import pytest
 
+from mlx_commit import available_backends
 from mlx_commit.benchmark import machine
-from mlx_commit.benchmark.timing import seconds_once
+from mlx_commit.benchmark.timing import on_backend, seconds_once
 
 SECONDS = 0.2
 MAX_ROUNDS = 2000
@@ -14,6 +15,14 @@ TARGETS = pytest.StashKey[list]()
 def pytest_configure(config):
     config.addinivalue_line("markers", "target: measures a ratio for the table of speed targets")
     config.stash[TARGETS] = []
+
+
+@pytest.fixture
+def native():
+    if "cpu" not in available_backends():
+        pytest.skip("the native CPU backend is not built; run `mlx-commit doctor`")
+    with on_backend("cpu"):
+        yield
 
 
 @pytest.fixture

@@ -13,12 +13,12 @@ import time
 import mlx.core as mx
 
 import mlx_commit
-from mlx_commit.backends import contract
 from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.gpu import CUDA, METAL, THREADGROUP_SIZES, GpuBackend
 from mlx_commit.benchmark import inputs, machine
 from mlx_commit.benchmark.timing import bandwidth, median_seconds
 from mlx_commit.benchmark.workloads import on_canvas, on_logits
+from mlx_commit.contract.policy import COMMIT_STEP
 
 QUEUED = 20
 
@@ -92,13 +92,13 @@ def torch_seconds(run, shape):
 
 def empty_step(make_kernel, canvas):
     """A kernel that does nothing, with commit_step's arrays, inside a custom function."""
-    kernel = contract.commit_step
     sampled_ids, sampled_confidence, greedy_ids, greedy_confidence, entropy, _ = canvas.stats
     proposal = sampled_ids, greedy_ids, sampled_confidence, greedy_confidence, entropy
-    arrays = [*proposal, *canvas.state, mx.array([0] * 16, mx.int64), *canvas.limits]
-    shapes, dtypes = kernel.layout(arrays, None)
-    words = mx.array([0] * 32, mx.uint32)
-    program = make_kernel("empty_step", (*kernel.inputs, "words"), kernel.outputs, "")
+    stop_ids, words = mx.array([[0] * 8], mx.int64), mx.array([0] * 32, mx.uint32)
+    arrays = [*proposal, *canvas.state, stop_ids, *canvas.limits, words]
+    shapes, dtypes = zip(*COMMIT_STEP.layout(COMMIT_STEP.Operands(*arrays), None), strict=True)
+    names = (*COMMIT_STEP.Operands._fields, "words"), COMMIT_STEP.Results._fields
+    program = make_kernel("empty_step", *names, "")
     launch = {"grid": (32, len(entropy), 1), "threadgroup": (32, 1, 1)}
 
     @mx.custom_function

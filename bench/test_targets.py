@@ -4,28 +4,18 @@ import mlx.core as mx
 import pytest
 
 from bench.answers import checked_calls
-from mlx_commit import available_backends
 from mlx_commit.benchmark.timing import (
     median_seconds,
-    on_backend,
     peak_bytes,
     single_read,
     trivial_op,
 )
 from mlx_commit.benchmark.workloads import FILTERS, on_canvas, on_logits
 
-pytestmark = pytest.mark.target
+pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
 
 ROWS, VOCAB = 32, 262144
 LINEAR = 12  # ten times the work, and a fifth more for noise and for leaving the cache
-
-
-@pytest.fixture(autouse=True)
-def native():
-    if "cpu" not in available_backends():
-        pytest.skip("the native CPU backend is not built; run `mlx-commit doctor`")
-    with on_backend("cpu"):
-        yield
 
 
 def ours(workload):

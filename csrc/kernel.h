@@ -1,12 +1,12 @@
 // What a kernel sees of its caller. Plain data only: this header crosses instruction sets and
-// modules. mlx_commit/backends/contract.py lists each kernel's arrays.
+// modules. mlx_commit/contract/ declares each kernel, and explains the terms.
 #pragma once
 
 #include <stdint.h>
 
 namespace mlx_commit {
 
-// In the order of backends/cpu.py.
+// In the order of backends/signatures.py.
 enum class Type {
   kBool,
   kUint8,
@@ -21,16 +21,17 @@ enum class Type {
   kBfloat16,
   kFloat32,
   kFloat64,
+  kComplex64,  // which no kernel takes
 };
 
-constexpr int kTypeBytes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8};
+constexpr int kTypeBytes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8};
 
 struct Tensor {
   void* data;  // null for an optional input that is absent
   Type type;
   int ndim;
   const int64_t* shape;
-  const int64_t* strides;  // in elements; kernels need them for the logits alone
+  const int64_t* strides;  // in elements; needed only for an operand that is read in place
   int64_t size;
 };
 
@@ -38,28 +39,26 @@ struct Tensor {
 struct Task {
   const Tensor* inputs;
   const Tensor* outputs;
-  const void* settings;
+  const void* record;  // of the settings
+  int64_t units;       // of the whole launch
   void* scratch;
   int64_t begin;
   int64_t end;
 };
 
-// What the range of a task counts.
-enum class Split {
-  kElements,   // of the first input
-  kRows,       // indices of its axis 0
-  kPositions,  // indices of all but its last axis; it is logits, and is read in place
-};
+enum class Unit { kElement, kRow, kPosition };
 
-// Scratch holds this many columns more than the first input has, for whole-vector stores.
+// Scratch holds this many columns more than the kernel's width, for whole-vector stores.
 constexpr int kScratchSlack = 128;
 
 struct Kernel {
   const char* name;
   void (*run)(const Task&);
-  Split split;
-  int64_t elements_per_thread;  // the least work that repays waking a thread
-  int scratch_bytes_per_column;
+  Unit unit;
+  int across;         // the input, or else the output, whose last axis is a unit's width
+  uint32_t in_place;  // a bit for each input that is not made contiguous
+  int64_t grain;      // the least work that repays waking a thread
+  int scratch;        // bytes for each column
 };
 
 }  // namespace mlx_commit

@@ -2,18 +2,17 @@
 // backends/native.py loads this only under the MLX version that it was built for.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "forms.h"
 #include "mlx/allocator.h"
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
 #include "mlx/utils.h"
 #include "runtime.h"
-
-namespace mx = mlx::core;
-namespace nb = nanobind;
 
 namespace mlx_commit {
 namespace {
@@ -25,17 +24,6 @@ using Shapes = std::vector<std::vector<int32_t>>;
 // The Python class with the transform rules. It is never released: a primitive that held a Python
 // object would need the GIL to be destroyed.
 nb::handle rules_class;
-
-Type type_of(mx::Dtype dtype) {
-  constexpr mx::Dtype kDtypes[] = {mx::bool_,    mx::uint8,   mx::uint16, mx::uint32, mx::uint64,
-                                   mx::int8,     mx::int16,   mx::int32,  mx::int64,  mx::float16,
-                                   mx::bfloat16, mx::float32, mx::float64};
-  const auto found = std::find(std::begin(kDtypes), std::end(kDtypes), dtype);
-  if (found == std::end(kDtypes)) {
-    throw std::invalid_argument("[mlx_commit] Arrays must be real, not complex.");
-  }
-  return Type(found - kDtypes);
-}
 
 void add(Operands& operands, const mx::array& array) {
   operands.add(array.data<void>(), type_of(array.dtype()), array.shape(), array.strides());
@@ -167,68 +155,57 @@ class FusedKernel : public mx::Primitive {
     }
     nb::gil_scoped_acquire gil;
     const nb::object rules =
-        rules_class(name(), nb::bytes(call_->settings.data(), call_->settings.size()),
-                    nb::cast(stream(), nb::rv_policy::copy));
-    return nb::cast<Result>(rules.attr(rule)(std::move(in_slots), Arguments(arguments)...));
+        rules_class(name(), nb::bytes(call_->record.data(), call_->record.size()),
+                    nb::cast(stream(), nb::rv_policy::copy), std::move(in_slots));
+    return nb::cast<Result>(rules.attr(rule)(Arguments(arguments)...));
   }
 
   std::shared_ptr<const SlottedCall> call_;
 };
 
-// The shapes and dtypes of a tuple's arrays. Anything else in it but None is marked as such.
-std::string signature_of(nb::tuple inputs) {
-  std::string text;
-  text.reserve(256);
-  for (nb::handle input : inputs) {
-    const mx::array* array = nullptr;
-    if (!nb::try_cast(input, array, false) || !array) {
-      text += input.is_none() ? '-' : '?';
-      continue;
-    }
-    text += 'a';
-    text += static_cast<char>(array->dtype().val());
-    text += static_cast<char>(array->ndim());
-    text.append(reinterpret_cast<const char*>(array->shape().data()),
-                array->ndim() * sizeof(int32_t));
-  }
-  return text;
-}
-
-// A launch with all but its inputs settled, for any inputs of one signature.
+// A launch with all but its arrays settled, for any operands of one signature.
 class Plan {
  public:
-  Plan(nb::capsule kernel, nb::bytes settings, int max_threads, const OptionalArrays& inputs,
-       const Shapes& shapes, std::vector<mx::Dtype> dtypes)
-      : shapes_(to_mlx(shapes)), dtypes_(std::move(dtypes)) {
+  using Layout = std::vector<std::pair<std::vector<int32_t>, mx::Dtype>>;
+
+  Plan(nb::capsule kernel, nb::bytes record, int max_threads, const std::vector<bool>& present,
+       const Layout& layout, nb::type_object results)
+      : results_(std::move(results)) {
     std::vector<int> slots;
-    const int slot_count = static_cast<int>(inputs.size());
+    const int slot_count = static_cast<int>(present.size());
     for (int slot = 0; slot < slot_count; ++slot) {
-      if (inputs[slot]) {
-        type_of(inputs[slot]->dtype());  // Refuse now what could not be evaluated later.
+      if (present[slot]) {
         slots.push_back(slot);
       }
     }
+    for (const auto& [shape, dtype] : layout) {
+      shapes_.emplace_back(shape.begin(), shape.end());
+      dtypes_.push_back(dtype);
+    }
     const Call call{static_cast<const Kernel*>(kernel.data()),
-                    {settings.c_str(), settings.size()},
+                    {record.c_str(), record.size()},
                     max_threads,
                     slot_count};
     call_ = std::make_shared<SlottedCall>(SlottedCall{call, slots});
   }
 
-  // None is the calling thread's CPU stream.
-  Arrays launch(nb::tuple inputs, mx::StreamOrDevice stream) const {
+  // Returns the kernel's named tuple. None is the calling thread's CPU stream.
+  nb::object launch(nb::tuple operands, mx::StreamOrDevice stream) const {
     Arrays present;
     present.reserve(call_->slots.size());
     for (int slot : call_->slots) {
-      present.push_back(nb::cast<const mx::array&>(inputs[slot]));
+      present.push_back(nb::cast<const mx::array&>(operands[slot]));
       present.back().is_available();  // Updates the status that eval_cpu reads.
     }
     const auto primitive =
         std::make_shared<FusedKernel>(mx::to_stream(stream, mx::Device::cpu), call_);
-    return mx::array::make_arrays(shapes_, dtypes_, primitive, present);
+    return new_tuple_(results_, mx::array::make_arrays(shapes_, dtypes_, primitive, present));
   }
 
  private:
+  nb::type_object results_;
+  // A named tuple's own constructor is written in Python, and only calls this.
+  nb::object new_tuple_ = nb::builtins()["tuple"].attr("__new__");
   std::shared_ptr<const SlottedCall> call_;
   std::vector<mx::Shape> shapes_;
   std::vector<mx::Dtype> dtypes_;
@@ -240,13 +217,11 @@ class Plan {
 NB_MODULE(_primitive, module) {
   using namespace mlx_commit;
   nb::class_<Plan>(module, "Plan")
-      .def(nb::init<nb::capsule, nb::bytes, int, const OptionalArrays&, const Shapes&,
-                    std::vector<mx::Dtype>>())
-      .def("__call__", &Plan::launch, nb::arg("inputs"), nb::arg("stream").none());
-  module.def("signature", [](nb::tuple inputs) {
-    const std::string text = signature_of(inputs);
-    return nb::bytes(text.data(), text.size());
-  });
+      .def(nb::init<nb::capsule, nb::bytes, int, const std::vector<bool>&, const Plan::Layout&,
+                    nb::type_object>())
+      .def("__call__", &Plan::launch, nb::arg("operands"), nb::arg("stream").none());
+  module.def("signature", &signature);
+  module.def("is_ordinary", &is_ordinary);
   module.def("set_rules", [](nb::object rules) { rules_class = rules.release(); });
   // False if this module's nanobind does not share MLX's type registry.
   module.def("knows_mlx_arrays", [] { return nb::type<mx::array>().is_valid(); });

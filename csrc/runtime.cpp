@@ -7,7 +7,7 @@
 #include <numeric>
 #include <thread>
 
-#include "helpers.h"
+#include "thread_pool.h"
 
 namespace mlx_commit {
 namespace {
@@ -96,27 +96,27 @@ void run(const Call& call, Operands operands) {
   const Kernel& kernel = *call.kernel;
   std::vector<Tensor>& tensors = operands.tensors();
   std::vector<Memory> copies;
-  for (int i = kernel.split == Split::kPositions ? 1 : 0; i < call.input_count; ++i) {
-    if (!is_contiguous(tensors[i])) {
+  for (int i = 0; i < call.input_count; ++i) {
+    if (!(kernel.in_place >> i & 1) && !is_contiguous(tensors[i])) {
       tensors[i].data = copies.emplace_back(contiguous_copy(tensors[i])).get();
     }
   }
 
-  const Tensor& first = tensors[0];
-  const int64_t columns = first.shape[first.ndim - 1];
-  const int64_t count = kernel.split == Split::kElements ? first.size
-                        : kernel.split == Split::kRows   ? first.shape[0]
-                                                         : first.size / columns;
-  const int threads = static_cast<int>(std::clamp<int64_t>(
-      std::min(first.size / kernel.elements_per_thread, count), 1, call.max_threads));
-  const int64_t scratch_bytes =
-      (columns / 64 * 64 + 64 + kScratchSlack) * kernel.scratch_bytes_per_column;
+  const Tensor &first = tensors[0], &across = tensors[kernel.across];
+  const Tensor* outputs = &first + call.input_count;
+  const int64_t units = kernel.unit == Unit::kElement ? first.size
+                        : kernel.unit == Unit::kRow   ? outputs->shape[0]
+                                                      : first.size / first.shape[first.ndim - 1];
+  const int threads = static_cast<int>(
+      std::clamp<int64_t>(std::min(across.size / kernel.grain, units), 1, call.max_threads));
+  const int64_t columns = across.data ? across.shape[across.ndim - 1] : 0;
+  const int64_t scratch_bytes = (columns / 64 * 64 + 64 + kScratchSlack) * kernel.scratch;
   alignas(64) char small_scratch[16384];
   const bool fits = threads * scratch_bytes <= int64_t{sizeof(small_scratch)};
   char* scratch =
       fits ? small_scratch : copies.emplace_back(new char[threads * scratch_bytes]).get();
 
-  const Task whole{&first, &first + call.input_count, call.settings.data(), scratch, 0, count};
+  const Task whole{&first, outputs, call.record.data(), units, scratch, 0, units};
   if (threads == 1) {
     kernel.run(whole);
   } else {

@@ -11,7 +11,7 @@ namespace mlx_commit {
 // What a launch does, whatever its arrays.
 struct Call {
   const Kernel* kernel;
-  std::string settings;
+  std::string record;
   int max_threads;
   int input_count;  // with those that are absent
 };

@@ -5,22 +5,7 @@ from typing import TYPE_CHECKING, Any
 from . import _mlx_check  # noqa: F401  # isort: skip
 from . import compat
 from .backends.choice import active_backend, available_backends, use_backend
-from .backends.settings import (
-    COMMIT_REASON_FORCED_JUMP,
-    COMMIT_REASON_NONE,
-    COMMIT_REASON_NORMAL,
-    COMMIT_REASON_TERMINAL,
-)
-from .ops.acceptance import (
-    AcceptanceRule,
-    CumulativeProduct,
-    DraftMatch,
-    EntropyBound,
-    Factor,
-    Proposal,
-    Threshold,
-    TopK,
-)
+from .ops.acceptance import AcceptanceRule, Proposal
 from .ops.confidence import (
     FUSED_EPS,
     commit_target_confidence_bias,
@@ -32,8 +17,14 @@ from .ops.lengths import (
     first_committed_token_lengths,
     prefix_failure_commit_lengths,
 )
+from .ops.options import Options
 from .ops.policy import CommitPolicy
+from .ops.rules import CumulativeProduct, DraftMatch, EntropyBound, Factor, Threshold, TopK
 from .ops.selection import (
+    COMMIT_REASON_FORCED_JUMP,
+    COMMIT_REASON_NONE,
+    COMMIT_REASON_NORMAL,
+    COMMIT_REASON_TERMINAL,
     JUMP_FAILURE_BUDGET,
     MLXCommitPolicyDecision,
     infer_commit_reason,
@@ -73,6 +64,7 @@ __all__ = [
     "EntropyBound",
     "Factor",
     "MLXCommitPolicyDecision",
+    "Options",
     "Proposal",
     "Threshold",
     "TokenStats",

@@ -1,4 +1,4 @@
-#include "kernels.h"
+#include "contract.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 namespace {
@@ -62,18 +62,27 @@ bool passes(const Acceptance& rule, float score, int64_t rank, float& running) {
   }
 }
 
+// Whether the rule's numbers, which may be a row's own, are in range.
+bool is_valid(const Acceptance& rule, float highest_threshold) {
+  return rule.threshold >= 0 && rule.threshold <= highest_threshold && rule.factor >= 0;
+}
+
 }  // namespace
 
-void accept_threshold(const Task& task) {
-  const auto rule = settings_of<Acceptance>(task);
-  const float lowest =
-      rule.strict ? __builtin_nextafterf(rule.threshold, kInfinity) : rule.threshold;
-  const int64_t canvas = columns(task.inputs[0]);
+void accept_threshold(const AcceptThresholdCall& call) {
+  const int64_t canvas = call.scores.length;
   float buffer[Values::kChunk];
-  for (int64_t row = task.begin; row < task.end; ++row) {
-    const Values scores(task.inputs[0], row);
-    const uint8_t* candidates = row_of<uint8_t>(task.inputs[1], row);
-    uint8_t* accepted = row_of<uint8_t>(task.outputs[0], row);
+  for (int64_t row = call.begin; row < call.end; ++row) {
+    const Acceptance rule = call.settings(row);
+    const Values scores = call.scores[row];
+    const uint8_t* candidates = call.candidates.at<uint8_t>(row);
+    uint8_t* accepted = call.accepted.at<uint8_t>(row);
+    if (!is_valid(rule, 1)) {
+      __builtin_memset(accepted, 0, canvas);
+      continue;
+    }
+    const float lowest =
+        rule.strict ? __builtin_nextafterf(rule.threshold, kInfinity) : rule.threshold;
     uint8_t found = 0;
     for (int64_t start = 0; start < canvas; start += Values::kChunk) {
       const int count = min<int64_t>(Values::kChunk, canvas - start);
@@ -85,7 +94,7 @@ void accept_threshold(const Task& task) {
     }
 
     uint64_t best = UINT64_MAX;
-    for (int64_t i = 0; !found && i < canvas; ++i) {
+    for (int64_t i = 0; rule.at_least_one && !found && i < canvas; ++i) {
       best = !candidates || candidates[i] ? min(best, sort_key(scores.real(i), false, i)) : best;
     }
     if (best != UINT64_MAX) {
@@ -94,15 +103,19 @@ void accept_threshold(const Task& task) {
   }
 }
 
-void accept_ranked(const Task& task) {
-  const auto rule = settings_of<Acceptance>(task);
-  const int64_t canvas = columns(task.inputs[0]);
-  uint64_t* keys = static_cast<uint64_t*>(task.scratch);
-  for (int64_t row = task.begin; row < task.end; ++row) {
-    const Values scores(task.inputs[0], row);
-    const bool* candidates = row_of<bool>(task.inputs[1], row);
-    bool* accepted = row_of<bool>(task.outputs[0], row);
+void accept_ranked(const AcceptRankedCall& call) {
+  const int64_t canvas = call.scores.length;
+  uint64_t* keys = static_cast<uint64_t*>(call.scratch);
+  for (int64_t row = call.begin; row < call.end; ++row) {
+    const Acceptance rule = call.settings(row);
+    const Values scores = call.scores[row];
+    const bool* candidates = call.candidates.at<bool>(row);
+    bool* accepted = call.accepted.at<bool>(row);
     __builtin_memset(accepted, 0, canvas);
+    if (!is_valid(rule, rule.ranking == kEntropyBound ? kInfinity : 1) ||
+        (rule.ranking == kTopK && rule.count <= 0)) {
+      continue;
+    }
     int64_t count = 0;
     for (int64_t i = 0; i < canvas; ++i) {
       keys[count] = sort_key(scores.real(i), rule.ascending, i);
@@ -122,14 +135,14 @@ void accept_ranked(const Task& task) {
   }
 }
 
-void accept_draft(const Task& task) {
-  const auto rule = settings_of<Acceptance>(task);
-  const StopIds stops(task.inputs[2], rule.stop_count);
-  const int64_t canvas = columns(task.inputs[0]);
-  for (int64_t row = task.begin; row < task.end; ++row) {
-    const Values token_ids(task.inputs[0], row), draft_ids(task.inputs[1], row);
-    const bool* candidates = row_of<bool>(task.inputs[3], row);
-    bool* accepted = row_of<bool>(task.outputs[0], row);
+void accept_draft(const AcceptDraftCall& call) {
+  const int64_t canvas = call.token_ids.length;
+  for (int64_t row = call.begin; row < call.end; ++row) {
+    const Acceptance rule = call.settings(row);
+    const StopIds stops(call.stop_ids, row);
+    const Values token_ids = call.token_ids[row], draft_ids = call.draft_ids[row];
+    const bool* candidates = call.candidates.at<bool>(row);
+    bool* accepted = call.accepted.at<bool>(row);
     __builtin_memset(accepted, 0, canvas);
     for (int64_t i = 0, length = 0; i < canvas && length < rule.count; ++i) {
       if (candidates && !candidates[i]) {

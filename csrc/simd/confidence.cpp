@@ -1,5 +1,6 @@
+#include "confidence.h"
+
 #include "elementary.h"
-#include "kernels.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 namespace {
@@ -36,13 +37,12 @@ ALWAYS_INLINE Floats confidence_of(const Confidence& settings, Floats log_odds) 
 
 }  // namespace
 
-void fuse_confidence(const Confidence& shared, Values confidence, Values entropy, int64_t begin,
-                     int64_t end, float* fused) {
-  const Confidence settings = shared;  // A local copy cannot be changed by the stores below.
+void fuse_confidence(Confidence settings, Values confidence, Values entropy, int64_t size,
+                     float* fused) {
   const float log_top_k = settings.top_k > 0 ? __builtin_logf(settings.top_k) : 0;
   float p_buffer[Values::kChunk], entropy_buffer[Values::kChunk], results[Values::kChunk];
-  for (int64_t start = begin; start < end; start += Values::kChunk) {
-    const int count = min<int64_t>(Values::kChunk, end - start);
+  for (int64_t start = 0; start < size; start += Values::kChunk) {
+    const int count = min<int64_t>(Values::kChunk, size - start);
     const float* p = confidence.floats(start, count, p_buffer);
     const float* h = entropy.floats(start, count, entropy_buffer);
     // Two short loops overlap their iterations better than one long chain does.
@@ -60,9 +60,10 @@ void fuse_confidence(const Confidence& shared, Values confidence, Values entropy
   }
 }
 
-void commit_confidence(const Task& task) {
-  fuse_confidence(settings_of<Confidence>(task), Values(task.inputs[0]), Values(task.inputs[1]),
-                  task.begin, task.end, row_of<float>(task.outputs[0], 0));
+void commit_confidence(const CommitConfidenceCall& call) {
+  const int64_t first = call.begin;
+  fuse_confidence(call.settings(first), call.confidence[first], call.entropy[first],
+                  call.end - first, call.fused.at<float>(first));
 }
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

@@ -1,7 +1,6 @@
-// Filters become marks on tokens and one cutoff per position.
+// Filters become one cutoff for each position.
 #include "census.h"
 #include "cutoff_search.h"
-#include "kernels.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 namespace {
@@ -14,7 +13,7 @@ constexpr bool kCensusPays = true;
 #endif
 
 // The lowest logit whose probability is at least min_p times the best one's.
-float min_p_cutoff(const Scoring& settings, const Softmax& softmax) {
+float min_p_cutoff(const Filters& settings, const Softmax& softmax) {
   if (settings.min_p == 1) {
     return softmax.peak;
   }
@@ -28,8 +27,8 @@ float min_p_cutoff(const Scoring& settings, const Softmax& softmax) {
 }
 
 // The cutoff of top_k and top_p. It leaves the softmax with its peak.
-float rank_cutoff(const Scoring& settings, Softmax& softmax, float* scratch) {
-  if (settings.top_k) {
+float rank_cutoff(const Filters& settings, Softmax& softmax, float* scratch) {
+  if (settings.top_k && settings.top_k < softmax.logits.vocab()) {
     return CutoffSearch(softmax, scratch).top_k(settings.top_k, settings.top_p);
   }
   if (settings.top_p == 1) {
@@ -47,7 +46,7 @@ float rank_cutoff(const Scoring& settings, Softmax& softmax, float* scratch) {
   return CutoffSearch(softmax, scratch).top_p(settings.top_p);
 }
 
-float cutoff_of(const Scoring& settings, Softmax softmax, float* scratch) {
+float cutoff_of(const Filters& settings, Softmax softmax, float* scratch) {
   const float cutoff = rank_cutoff(settings, softmax, scratch);
   if (!softmax.is_usable()) {
     return -kInfinity;
@@ -55,33 +54,19 @@ float cutoff_of(const Scoring& settings, Softmax softmax, float* scratch) {
   return min(settings.min_p ? max(cutoff, min_p_cutoff(settings, softmax)) : cutoff, softmax.peak);
 }
 
-void mark(uint32_t* marks, int vocab, Values ids, int64_t count, Mark kind) {
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t id = ids.integer(i);
-    if (id >= 0 && id < vocab) {
-      marks[id / kMarksPerWord] |= static_cast<uint32_t>(kind) << id % kMarksPerWord * 2;
-    }
-  }
-}
-
 }  // namespace
 
-void mark_tokens(const Task& task) {
-  const int vocab = settings_of<Scoring>(task).vocab;
-  const Tensor &recent = task.inputs[0], &suppressed = task.inputs[1];
-  for (int64_t row = task.begin; row < task.end; ++row) {
-    uint32_t* marks = row_of<uint32_t>(task.outputs[0], row);
-    __builtin_memset(marks, 0, columns(task.outputs[0]) * sizeof(uint32_t));
-    mark(marks, vocab, Values(recent, row), columns(recent), kRepeated);
-    mark(marks, vocab, Values(suppressed), suppressed.size, kSuppressed);
-  }
-}
-
-void find_cutoff(const Task& task) {
-  const auto settings = settings_of<Scoring>(task);
-  for (int64_t position = task.begin; position < task.end; ++position) {
-    element<float>(task.outputs[0], position) =
-        cutoff_of(settings, Softmax(task, position), static_cast<float*>(task.scratch));
+void find_cutoff(const FindCutoffCall& call) {
+  for (int64_t position = call.begin; position < call.end; ++position) {
+    const Filters settings = call.settings(position);
+    const bool is_valid = settings.top_k >= 0 && settings.top_p >= FLT_MIN && settings.top_p <= 1 &&
+                          settings.min_p >= 0 && settings.min_p <= 1;
+    const bool is_on = settings.top_k || settings.top_p < 1 || settings.min_p;
+    const float unfiltered = *call.unfiltered.at<float>(position) = is_valid ? -kInfinity : kNan;
+    *call.least_kept.at<float>(position) =
+        is_valid && is_on
+            ? cutoff_of(settings, Softmax::of(call, position), static_cast<float*>(call.scratch))
+            : unfiltered;
   }
 }
 

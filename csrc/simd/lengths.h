@@ -1,7 +1,7 @@
 // Prefixes of one row of a canvas.
 #pragma once
 
-#include "values.h"
+#include "contract.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 
@@ -32,20 +32,20 @@ inline int64_t through_first_stop(Values token_ids, int64_t length, StopIds stop
 }
 
 // The most that a row may commit.
-inline int64_t allowance(Values remaining, int64_t row, int64_t canvas) {
-  return remaining ? min(max<int64_t>(remaining.integer(row), 0), canvas) : canvas;
+inline int64_t allowance(Values remaining, int64_t canvas) {
+  return remaining ? min(max<int64_t>(remaining.integer(), 0), canvas) : canvas;
 }
 
-inline Reason reason_for(int64_t length, bool jumped, Values token_ids, int64_t canvas,
-                         StopIds stops) {
+inline int reason_for(int64_t length, bool jumped, Values token_ids, int64_t canvas,
+                      StopIds stops) {
   if (length <= 0) {
-    return kReasonNone;
+    return kNoCommit;
   }
   const int64_t covered = min(length, canvas);
   if (first_stop(token_ids, covered, stops) < covered) {
-    return kReasonTerminal;
+    return kTerminalCommit;
   }
-  return jumped ? kReasonJump : kReasonNormal;
+  return jumped ? kForcedJump : kNormalCommit;
 }
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

@@ -1,54 +1,39 @@
-// One position's logits, tile by tile, with suppression and the repetition penalty applied.
+// One position's logits, tile by tile, with its edits applied.
 #pragma once
 
-#include "values.h"
+#include "edits.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 
-// A tile stays in the first-level cache between its passes, and is short enough to sum in float32.
-constexpr int kTile = 2048;
-// A tile's length is a multiple of this: the four vectors of a step at the widest.
-constexpr int kBlock = 64;
-
-// The row of an input that has one for each equal run of positions, and the place within the run.
-struct Run {
-  int64_t row, offset;
-
-  Run(const Tensor& rows, const Tensor& logits, int64_t position) {
-    const int64_t length = logits.size / columns(logits) / rows.shape[0];
-    row = position / length;
-    offset = position % length;
+// Where the nth vector of a strided array lies, counting along all axes but the last.
+inline const char* vector_at(const Tensor& tensor, int64_t n) {
+  int64_t offset = 0;
+  for (int axis = tensor.ndim - 2; axis >= 0; n /= tensor.shape[axis--]) {
+    offset += n % tensor.shape[axis] * tensor.strides[axis];
   }
-};
+  return static_cast<const char*>(tensor.data) + offset * kTypeBytes[static_cast<int>(tensor.type)];
+}
 
 class Logits {
  public:
-  // From the inputs that all softmax kernels start with: logits, temperature and marks.
-  Logits(const Task& task, int64_t position) : penalty_(settings_of<Scoring>(task).penalty) {
-    const Tensor &logits = task.inputs[0], &marks = task.inputs[2];
-    type_ = logits.type;
-    vocab_ = columns(logits);
-    stride_ = logits.strides[logits.ndim - 1];
-    int64_t offset = 0;
-    for (int64_t axis = logits.ndim - 2, rest = position; axis >= 0; rest /= logits.shape[axis--]) {
-      offset += rest % logits.shape[axis] * logits.strides[axis];
-    }
-    data_ = static_cast<const char*>(logits.data) + offset * kTypeBytes[static_cast<int>(type_)];
-    marks_ = marks.data ? row_of<uint32_t>(marks, Run(marks, logits, position).row) : nullptr;
-  }
+  Logits(const Tensor& logits, int64_t position, const TokenEdits& edits)
+      : data_(vector_at(logits, position)),
+        type_(logits.type),
+        vocab_(columns(logits)),
+        stride_(logits.strides[logits.ndim - 1]),
+        edits_(edits) {}
 
   int64_t vocab() const { return vocab_; }
   int tiles() const { return (vocab_ + kTile - 1) / kTile; }
 
   // The logits in place, or null unless they are contiguous and unedited bfloat16.
   const Bfloat* plain_bfloats() const {
-    const bool is_plain = type_ == Type::kBfloat16 && stride_ == 1 && !marks_;
+    const bool is_plain = type_ == Type::kBfloat16 && stride_ == 1 && edits_.is_empty();
     return is_plain ? static_cast<const Bfloat*>(data_) : nullptr;
   }
 
   float at(int64_t id) const {
-    const float logit = typed([&](const auto* data) { return to_float(data[id * stride_]); });
-    return marks_ ? edited(logit, marks_[id / kMarksPerWord] >> id % kMarksPerWord * 2) : logit;
+    return edits_.edited(id, typed([&](const auto* data) { return to_float(data[id * stride_]); }));
   }
 
   // Calls visitor(values, length) on a tile: in place if it can, or else on a copy in float32 that
@@ -57,11 +42,14 @@ class Logits {
   ALWAYS_INLINE auto visit(int tile, Visitor visitor) const {
     const int64_t first = int64_t{tile} * kTile;
     const int length = min<int64_t>(kTile, vocab_ - first);
-    if (stride_ == 1 && length % kBlock == 0 && !is_marked(first, length)) {
+    uint32_t kept[kTile / kMaskWord];
+    const bool is_masked = edits_.has_masks() && !edits_.kept(first, length, kept);
+    if (stride_ == 1 && length % kBlock == 0 && !is_masked && !edits_.adjusts(first, length)) {
       return typed([&](const auto* data) { return visitor(data + first, length); });
     }
     alignas(64) float staged[kTile];
-    return visitor(static_cast<const float*>(staged), stage(first, length, staged));
+    return visitor(static_cast<const float*>(staged),
+                   stage(first, length, is_masked ? kept : nullptr, staged));
   }
 
  private:
@@ -73,37 +61,25 @@ class Logits {
                                      : function(static_cast<const float*>(data_));
   }
 
-  float edited(float logit, uint32_t mark) const {
-    if (mark & kSuppressed) {
-      return -kInfinity;
-    }
-    return !(mark & kRepeated) ? logit : logit < 0 ? logit * penalty_ : logit / penalty_;
-  }
-
-  bool is_marked(int64_t first, int length) const {
-    uint32_t seen = 0;
-    for (int word = 0; marks_ && word < length / kMarksPerWord; ++word) {
-      seen |= marks_[first / kMarksPerWord + word];
-    }
-    return seen;
-  }
-
-  int stage(int64_t first, int length, float* staged) const {
+  __attribute__((noinline)) int stage(int64_t first, int length, const uint32_t* kept,
+                                      float* staged) const {
+    const bool is_dense = stride_ == 1;
     typed([&](const auto* data) {
       int i = 0;
-      for (; stride_ == 1 && i + kLanes <= length; i += kLanes) {
-        store(staged + i, load_floats(data + first + i));
+      for (; is_dense && i + kMaskWord <= length; i += kMaskWord) {
+        const uint32_t word = kept ? kept[i / kMaskWord] : ~0u;
+        for (int part = 0; part < kMaskWord; part += kLanes) {
+          prefetch_next_tile(data + first + i + part / (2 * kLanes) * 2 * kLanes);
+          const Floats x = load_floats(data + first + i + part);
+          store(staged + i + part, bits_as_lanes(word, part) ? x : splat(-kInfinity));
+        }
       }
       for (; i < length; ++i) {
-        staged[i] = to_float(data[(first + i) * stride_]);
+        const bool is_kept = !kept || kept[i / kMaskWord] >> i % kMaskWord & 1;
+        staged[i] = is_kept ? to_float(data[(first + i) * stride_]) : -kInfinity;
       }
     });
-    for (int start = 0; marks_ && start < length; start += kMarksPerWord) {
-      uint32_t word = marks_[(first + start) / kMarksPerWord];
-      for (int i = start; word; ++i, word >>= 2) {
-        staged[i] = edited(staged[i], word);
-      }
-    }
+    edits_.adjust(first, length, staged);
     for (; length % kBlock; ++length) {
       staged[length] = -kInfinity;
     }
@@ -113,90 +89,7 @@ class Logits {
   const void* data_;
   Type type_;
   int64_t vocab_, stride_;
-  const uint32_t* marks_;
-  float penalty_;
+  TokenEdits edits_;
 };
-
-// Fetches two vectors' worth of the next tile, while the arithmetic of this one hides the wait.
-template <typename T>
-ALWAYS_INLINE void prefetch_next_tile(const T* values) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(values) + kTile * sizeof(T);
-  for (unsigned line = 0; line < 2 * kLanes * sizeof(T); line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
-  }
-}
-
-// Appends a tile's logits from floor to ceiling, in any order. It may write a vector past the end.
-template <typename T>
-__attribute__((noinline)) float* append_between(const T* values, int length, float floor,
-                                                float ceiling, float* end) {
-  for (int i = 0; i < length; i += 2 * kLanes) {
-    prefetch_next_tile(values + i);
-    const Pair x = load_unordered(values + i);
-    end = append_between(x.first, splat(floor), splat(ceiling), end);
-    end = append_between(x.second, splat(floor), splat(ceiling), end);
-  }
-  return end;
-}
-
-// A tile's logits from floor to ceiling, followed by two vectors of -inf.
-struct Picked {
-  alignas(64) float values[kTile + kBlock];
-  int length;
-
-  template <typename T>
-  Picked(const T* tile, int tile_length, float floor, float ceiling) {
-    length = append_between(tile, tile_length, floor, ceiling, values) - values;
-    store(values + length, splat(-kInfinity));
-    store(values + length + kLanes, splat(-kInfinity));
-  }
-};
-
-struct Range {
-  float low, high;  // at least one of them is NaN if any value is
-};
-
-// Compares the values' bits as integers, which takes 16-bit floats two to a lane, and which, unlike
-// a float maximum, cannot lose a NaN.
-template <typename Signed, typename Unsigned, typename T>
-ALWAYS_INLINE Range range_as(const T* values, int length, bool prefetches) {
-  constexpr int kCount = sizeof(Floats) / sizeof(T);
-  using Signeds = Vector<Signed, kCount>;
-  using Unsigneds = Vector<Unsigned, kCount>;
-  Signeds signed_max = ~Signeds{};  // Only its sign matters if no value is positive.
-  Unsigneds unsigned_max = {};
-  for (int i = 0; i < length; i += 2 * kCount) {
-    for (int ahead = 0; prefetches && ahead < 2 * kCount; ahead += 2 * kLanes) {
-      prefetch_next_tile(values + i + ahead);
-    }
-    const auto a = load<Unsigneds>(values + i), b = load<Unsigneds>(values + i + kCount);
-    signed_max = max(signed_max, max(bit_cast<Signeds>(a), bit_cast<Signeds>(b)));
-    unsigned_max = max(unsigned_max, max(a, b));
-  }
-  const Signed most_positive = reduce_max(signed_max);
-  const Signed most_negative = reduce_max(unsigned_max);
-
-  // With only one sign present, the other end of the range is the value nearest to zero.
-  Signed nearest_zero = 0;
-  if (most_positive < 0 || most_negative >= 0) {
-    Unsigneds unsigned_min = unsigned_max;
-    for (int i = 0; i < length; i += 2 * kCount) {
-      unsigned_min =
-          min(unsigned_min, min(load<Unsigneds>(values + i), load<Unsigneds>(values + i + kCount)));
-    }
-    nearest_zero = reduce_min(unsigned_min);
-  }
-  return {to_float(bit_cast<T>(most_negative < 0 ? most_negative : nearest_zero)),
-          to_float(bit_cast<T>(most_positive >= 0 ? most_positive : nearest_zero))};
-}
-
-template <typename T>
-ALWAYS_INLINE Range range_of(const T* values, int length, bool prefetches = false) {
-  if constexpr (sizeof(T) == 2) {
-    return range_as<int16_t, uint16_t>(values, length, prefetches);
-  } else {
-    return range_as<int32_t, uint32_t>(values, length, prefetches);
-  }
-}
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

@@ -1,28 +1,8 @@
-#include "kernels.h"
+#include "confidence.h"
 #include "lengths.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 namespace {
-
-// The inputs that select_lengths and commit_step both have, in the order that both have them.
-struct Rows {
-  const Tensor &sampled_ids, &greedy_ids, &previous_failure;
-  Values ponder, stagnation;
-  StopIds stops;
-  Values remaining, active;
-  const Tensor& valid_mask;
-
-  Rows(const Tensor* ids, const Tensor* rest, int stop_count)
-      : sampled_ids(ids[0]),
-        greedy_ids(ids[1]),
-        previous_failure(rest[0]),
-        ponder(rest[1]),
-        stagnation(rest[2]),
-        stops(rest[3], stop_count),
-        remaining(rest[4]),
-        active(rest[5]),
-        valid_mask(rest[6]) {}
-};
 
 struct Commit {
   int64_t length;
@@ -59,23 +39,24 @@ float progress(Values before, Values after, const bool* valid, int64_t canvas, f
 }
 
 // Writes a row of the six decision outputs. Few rows jump, so their failure rates come on demand.
-template <typename JumpFailure>
-Commit decide(const Selection& settings, const Rows& rows, int64_t row, Values normal_failure,
-              JumpFailure jump_failure, const bool* valid, const Tensor* outputs) {
-  const int64_t canvas = columns(rows.sampled_ids);
-  const int64_t limit = allowance(rows.remaining, row, canvas);
-  const Values sampled(rows.sampled_ids, row), greedy(rows.greedy_ids, row);
-  const bool active = !rows.active || rows.active.integer(row);
+template <typename Call, typename JumpFailure>
+Commit decide(const Call& call, const Selection& settings, int64_t row, Values normal_failure,
+              JumpFailure jump_failure, const bool* valid) {
+  const int64_t canvas = call.sampled_ids.length;
+  const int64_t limit = allowance(call.remaining[row], canvas);
+  const Values sampled = call.sampled_ids[row], greedy = call.greedy_ids[row];
+  const StopIds stops(call.stop_ids, row);
+  const bool active = !call.active || call.active[row].integer();
   const int64_t normal = through_first_stop(
-      sampled, affordable(normal_failure, valid, limit, settings.failure_budget), rows.stops);
+      sampled, affordable(normal_failure, valid, limit, settings.failure_budget), stops);
 
-  int64_t ponder = rows.ponder.integer(row), stagnation = rows.stagnation.integer(row);
+  int64_t ponder = call.ponder[row].integer(), stagnation = call.stagnation[row].integer();
   bool jumps = false;
   if (active && normal == 0) {
     ponder += ponder < INT64_MAX;
     stagnation += stagnation < INT64_MAX;
     const auto measure = [&] {
-      return progress(Values(rows.previous_failure, row), normal_failure, valid, canvas,
+      return progress(call.previous_failure[row], normal_failure, valid, canvas,
                       settings.failure_budget);
     };
     if (settings.progress_resets && measure() >= settings.min_progress) {
@@ -89,16 +70,16 @@ Commit decide(const Selection& settings, const Rows& rows, int64_t row, Values n
   int64_t length = active ? normal : 0;
   if (jumps) {
     length = through_first_stop(
-        greedy, affordable(jump_failure(), valid, limit, settings.jump_budget), rows.stops);
+        greedy, affordable(jump_failure(), valid, limit, settings.jump_budget), stops);
   }
   const Commit commit{length, jumps && length > 0, jumps ? greedy : sampled};
   const bool resets = normal > 0 || length > 0;
-  Values(outputs[0]).set_integer(row, normal);
-  Values(outputs[1]).set_integer(row, length);
-  Values(outputs[2], row).copy_integers(commit.token_ids, canvas);
-  element<bool>(outputs[3], row) = commit.jumped;
-  element<int32_t>(outputs[4], row) = resets ? 0 : ponder;
-  element<int32_t>(outputs[5], row) = resets ? 0 : stagnation;
+  call.normal_lengths[row].set_integer(0, normal);
+  call.commit_lengths[row].set_integer(0, length);
+  call.commit_ids[row].copy_integers(commit.token_ids, canvas);
+  call.jump_rows[row].set_integer(0, commit.jumped);
+  call.next_ponder[row].set_integer(0, resets ? 0 : ponder);
+  call.next_stagnation[row].set_integer(0, resets ? 0 : stagnation);
   return commit;
 }
 
@@ -117,30 +98,27 @@ bool has_nan(Values values, int64_t size) {
 
 }  // namespace
 
-void select_lengths(const Task& task) {
-  const auto settings = settings_of<Selection>(task);
-  const Rows rows(task.inputs, task.inputs + 4, settings.stop_count);
-  for (int64_t row = task.begin; row < task.end; ++row) {
-    const auto jump_failure = [&] { return Values(task.inputs[3], row); };
-    decide(settings, rows, row, Values(task.inputs[2], row), jump_failure,
-           row_of<bool>(rows.valid_mask, row), task.outputs);
+void select_lengths(const SelectLengthsCall& call) {
+  for (int64_t row = call.begin; row < call.end; ++row) {
+    const auto jump_failure = [&] { return call.jump_failure[row]; };
+    decide(call, call.settings(row), row, call.normal_failure[row], jump_failure,
+           call.valid_mask.at<bool>(row));
   }
 }
 
-void commit_step(const Task& task) {
-  const auto settings = settings_of<Step>(task);
-  const Rows rows(task.inputs, task.inputs + 5, settings.selection.stop_count);
-  const int64_t canvas = columns(rows.sampled_ids);
-  float* jump_rates = static_cast<float*>(task.scratch);
+void commit_step(const CommitStepCall& call) {
+  const int64_t canvas = call.sampled_ids.length;
+  float* jump_rates = static_cast<float*>(call.scratch);
   bool* usable_and_valid = reinterpret_cast<bool*>(jump_rates + canvas);
 
-  for (int64_t row = task.begin; row < task.end; ++row) {
-    const Values sampled(task.inputs[2], row), greedy(task.inputs[3], row),
-        entropy(task.inputs[4], row);
-    float* rates = row_of<float>(task.outputs[7], row);
-    fuse_confidence(settings.confidence, sampled, entropy, 0, canvas, rates);
+  for (int64_t row = call.begin; row < call.end; ++row) {
+    const Policy settings = call.settings(row);
+    const Values sampled = call.sampled_confidence[row], greedy = call.greedy_confidence[row],
+                 entropy = call.entropy[row];
+    float* rates = call.next_failure.at<float>(row);
+    fuse_confidence(settings.confidence, sampled, entropy, canvas, rates);
 
-    const bool* valid = row_of<bool>(rows.valid_mask, row);
+    const bool* valid = call.valid_mask.at<bool>(row);
     if (has_nan(sampled, canvas) || has_nan(greedy, canvas) || has_nan(entropy, canvas)) {
       for (int64_t i = 0; i < canvas; ++i) {
         const bool unusable =
@@ -152,13 +130,12 @@ void commit_step(const Task& task) {
     }
 
     const auto jump_failure = [&] {
-      fuse_confidence(settings.confidence, greedy, entropy, 0, canvas, jump_rates);
+      fuse_confidence(settings.confidence, greedy, entropy, canvas, jump_rates);
       return Values(jump_rates);
     };
-    const Commit commit =
-        decide(settings.selection, rows, row, Values(rates), jump_failure, valid, task.outputs);
-    element<int32_t>(task.outputs[6], row) =
-        reason_for(commit.length, commit.jumped, commit.token_ids, canvas, rows.stops);
+    const Commit commit = decide(call, settings.selection, row, Values(rates), jump_failure, valid);
+    *call.reasons.at<int32_t>(row) =
+        reason_for(commit.length, commit.jumped, commit.token_ids, canvas, {call.stop_ids, row});
 
     const int64_t kept = canvas - commit.length;
     __builtin_memmove(rates, rates + commit.length, kept * sizeof(float));

@@ -17,16 +17,21 @@ class Softmax {
   double mass = 0;    // of the weights, where the peak's is kExpUnit
   double moment = 0;  // of weight * gap, in nats
 
-  Softmax(const Task& task, int64_t position, float cutoff = -kInfinity)
-      : logits(task, position),
-        temperature(
-            element<float>(task.inputs[1], Run(task.inputs[1], task.inputs[0], position).row)),
-        weigher(settings_of<Scoring>(task).softcap, temperature > 0 ? temperature : 1, cutoff) {}
+  // A cutoff of NaN makes the position unusable, as a negative temperature does.
+  Softmax(const Logits& logits, float temperature, float softcap, float cutoff)
+      : logits(logits),
+        temperature(is_nan(cutoff) ? kNan : temperature),
+        weigher(softcap, temperature > 0 ? temperature : 1, cutoff) {}
 
-  // For the kernels whose fourth input is an optional cutoff.
-  static Softmax filtered(const Task& task, int64_t position) {
-    const Tensor& cutoffs = task.inputs[3];
-    return {task, position, cutoffs.data ? element<float>(cutoffs, position) : -kInfinity};
+  template <typename Call>
+  static Softmax of(const Call& call, int64_t position) {
+    const auto settings = call.settings(position);
+    float cutoff = -kInfinity;
+    if constexpr (requires { call.cutoff; }) {
+      call.cutoff.apply_to(cutoff, position);
+    }
+    const Logits logits(call.logits.tensor, position, {call, position});
+    return {logits, settings.temperature, settings.softcap, cutoff};
   }
 
   bool is_usable() const { return temperature >= 0 && has_finite_peak(); }

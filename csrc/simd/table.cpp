@@ -1,4 +1,4 @@
-#include "kernels.h"
+#include "contract.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 namespace {
@@ -14,33 +14,14 @@ void read_once(const Task& task) {
       seen[part] |= load<Words>(data + i + part * sizeof(Words));
     }
   }
-  element<uint32_t>(task.outputs[0], 0) = reduce_max(seen[0] | seen[1] | seen[2] | seen[3]);
+  *static_cast<uint32_t*>(task.outputs[0].data) = reduce_max(seen[0] | seen[1] | seen[2] | seen[3]);
 }
-
-// Each is about 100 microseconds of work.
-constexpr int64_t kLogits = 1 << 19;
-constexpr int64_t kLight = 1 << 18;
-constexpr int64_t kHeavy = 1 << 15;
 
 }  // namespace
 
 extern const Kernel kKernels[] = {
-    {"commit_confidence", commit_confidence, Split::kElements, kHeavy, 0},
-    {"prefix_lengths", prefix_lengths, Split::kRows, kLight, 0},
-    {"stop_lengths", stop_lengths, Split::kRows, kLight, 0},
-    {"bounded_lengths", bounded_lengths, Split::kRows, kLight, 0},
-    {"commit_reasons", commit_reasons, Split::kRows, kLight, 0},
-    {"select_lengths", select_lengths, Split::kRows, kLight, 0},
-    {"commit_step", commit_step, Split::kRows, kHeavy, sizeof(float) + sizeof(bool)},
-    {"mark_tokens", mark_tokens, Split::kRows, kLight, 0},
-    {"find_cutoff", find_cutoff, Split::kPositions, kLogits, 2 * sizeof(float) + 1},
-    {"token_stats", token_stats, Split::kPositions, kLogits, 0},
-    {"token_probabilities", token_probabilities, Split::kPositions, kLight, 0},
-    {"top_two_margin", top_two_margin, Split::kPositions, kLogits, 0},
-    {"accept_threshold", accept_threshold, Split::kRows, kLight, 0},
-    {"accept_ranked", accept_ranked, Split::kRows, kHeavy, sizeof(uint64_t)},
-    {"accept_draft", accept_draft, Split::kRows, kLight, 0},
-    {"read_once", read_once, Split::kRows, INT64_MAX, 0},
+    MLX_COMMIT_KERNELS  //
+    {.name = "read_once", .run = read_once, .unit = Unit::kRow, .grain = INT64_MAX},
     {},
 };
 

@@ -1,4 +1,3 @@
-#include "kernels.h"
 #include "softmax.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
@@ -112,16 +111,14 @@ void write_probabilities(const Softmax& softmax, T* row) {
 
 }  // namespace
 
-void token_stats(const Task& task) {
-  const Tensor& keys = task.inputs[4];
-  const Values given_ids(task.inputs[5]);
-  for (int64_t position = task.begin; position < task.end; ++position) {
-    Softmax softmax = Softmax::filtered(task, position);
-    const bool draws = keys.data && !given_ids && softmax.temperature > 0;
+void token_stats(const TokenStatsCall& call) {
+  for (int64_t position = call.begin; position < call.end; ++position) {
+    Softmax softmax = Softmax::of(call, position);
+    const bool draws = call.keys && !call.token_ids && softmax.temperature > 0;
     Random random;
     if (draws) {
-      const Run run(keys, task.inputs[0], position);
-      random = Random(load<uint64_t>(row_of<uint32_t>(keys, run.row)), run.offset);
+      random = Random(load<uint64_t>(call.keys.at<uint32_t>(position)),
+                      call.settings(position).first_position + position % call.keys.run);
     }
 
     // Each tile takes over with its share of the mass so far, which leaves one chosen by its mass.
@@ -133,7 +130,7 @@ void token_stats(const Task& task) {
     });
 
     const int64_t greedy = greedy_id(softmax);
-    int64_t sampled = given_ids ? given_ids.integer(position) : greedy;
+    int64_t sampled = call.token_ids ? call.token_ids[position].integer() : greedy;
     if (draws && softmax.is_usable()) {
       const int index = draw_within(softmax, drawn_tile, random);
       sampled = index < 0 ? greedy : int64_t{drawn_tile} * kTile + index;
@@ -143,37 +140,37 @@ void token_stats(const Task& task) {
     const double mass = softmax.is_usable() ? softmax.mass : kNan;
     const double log_mass = __builtin_log(mass / kExpUnit);
 
-    element<int32_t>(task.outputs[0], position) = sampled;
-    element<float>(task.outputs[1], position) = weight / mass;
-    element<int32_t>(task.outputs[2], position) = greedy;
-    element<float>(task.outputs[3], position) = kExpUnit / mass;
-    element<float>(task.outputs[4], position) = max(0.0, log_mass - softmax.moment / mass);
-    element<float>(task.outputs[5], position) =
+    *call.sampled_ids.at<int32_t>(position) = sampled;
+    *call.sampled_confidence.at<float>(position) = weight / mass;
+    *call.greedy_ids.at<int32_t>(position) = greedy;
+    *call.greedy_confidence.at<float>(position) = kExpUnit / mass;
+    *call.entropy.at<float>(position) = max(0.0, log_mass - softmax.moment / mass);
+    *call.log_normalizer.at<float>(position) =
         softmax.weigher.peak_level() * softmax.weigher.nats_per_level() + log_mass;
-    element<float>(task.outputs[6], position) = softmax.peak;
+    *call.peak.at<float>(position) = softmax.peak;
   }
 }
 
-void token_probabilities(const Task& task) {
-  const Tensor& output = task.outputs[0];
-  for (int64_t position = task.begin; position < task.end; ++position) {
-    Softmax softmax = Softmax::filtered(task, position);
+void token_probabilities(const TokenProbabilitiesCall& call) {
+  const Operand& output = call.probabilities;
+  for (int64_t position = call.begin; position < call.end; ++position) {
+    Softmax softmax = Softmax::of(call, position);
     softmax.scan();
-    if (output.type == Type::kBfloat16) {
-      write_probabilities(softmax, row_of<Bfloat>(output, position));
-    } else if (output.type == Type::kFloat16) {
-      write_probabilities(softmax, row_of<Half>(output, position));
+    if (output.tensor.type == Type::kBfloat16) {
+      write_probabilities(softmax, output.at<Bfloat>(position));
+    } else if (output.tensor.type == Type::kFloat16) {
+      write_probabilities(softmax, output.at<Half>(position));
     } else {
-      write_probabilities(softmax, row_of<float>(output, position));
+      write_probabilities(softmax, output.at<float>(position));
     }
   }
 }
 
-void top_two_margin(const Task& task) {
-  for (int64_t position = task.begin; position < task.end; ++position) {
-    Softmax softmax = Softmax::filtered(task, position);
+void top_two_margin(const TopTwoMarginCall& call) {
+  for (int64_t position = call.begin; position < call.end; ++position) {
+    Softmax softmax = Softmax::of(call, position);
     softmax.scan();
-    element<float>(task.outputs[0], position) =
+    *call.margin.at<float>(position) =
         softmax.is_usable()
             ? max(kExpUnit - softmax.weigher.weight(second_highest(softmax)), 0.0f) / softmax.mass
             : kNan;

@@ -6,26 +6,8 @@
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 
-#include "settings.h"
-
 ALWAYS_INLINE int64_t columns(const Tensor& tensor) {
   return tensor.shape[tensor.ndim - 1];
-}
-
-template <typename Settings>
-ALWAYS_INLINE Settings settings_of(const Task& task) {
-  return load<Settings>(task.settings);
-}
-
-// The start of a row of an array of known type, or null if the array is absent.
-template <typename T>
-ALWAYS_INLINE T* row_of(const Tensor& tensor, int64_t row) {
-  return tensor.data ? static_cast<T*>(tensor.data) + row * columns(tensor) : nullptr;
-}
-
-template <typename T>
-ALWAYS_INLINE T& element(const Tensor& tensor, int64_t index) {
-  return static_cast<T*>(tensor.data)[index];
 }
 
 // Consecutive values of any type.
@@ -35,18 +17,16 @@ class Values {
   static constexpr int kChunk = 256;
 
   explicit Values(float* data) : data_(data), type_(Type::kFloat32) {}
-  explicit Values(const Tensor& tensor, int64_t row = 0) : data_(tensor.data), type_(tensor.type) {
-    if (data_) {
-      data_ = static_cast<char*>(data_) + row * columns(tensor) * bytes();
-    }
-  }
+  Values(void* data, Type type) : data_(data), type_(type) {}
 
   explicit operator bool() const { return data_; }
 
-  int64_t integer(int64_t i) const {
+  int64_t integer(int64_t i = 0) const {
     return type_ == Type::kInt32 ? as<int32_t>()[i] : read<int64_t>(i);
   }
-  float real(int64_t i) const { return type_ == Type::kFloat32 ? as<float>()[i] : read<float>(i); }
+  float real(int64_t i = 0) const {
+    return type_ == Type::kFloat32 ? as<float>()[i] : read<float>(i);
+  }
 
   // Up to kChunk values as floats, readable to the end of the last vector.
   const float* floats(int64_t begin, int count, float (&buffer)[kChunk]) const {
@@ -127,6 +107,8 @@ class Values {
         return as<float>()[i];
       case Type::kFloat64:
         return as<double>()[i];
+      case Type::kComplex64:
+        break;
     }
     __builtin_unreachable();
   }
@@ -135,16 +117,60 @@ class Values {
   Type type_;
 };
 
-struct StopIds {
-  const int64_t* ids;
-  int count;
+enum Extent { kPosition, kRow, kRun, kShared };
 
-  StopIds(const Tensor& tensor, int count)
-      : ids(static_cast<const int64_t*>(tensor.data)), count(count) {}
+// An input or an output, as entries that each serve an equal run of a launch's units.
+class Operand {
+ public:
+  const Tensor& tensor;
+  int64_t run = 1;
+  int64_t length = 0;  // of an entry, and 0 if the operand is absent
+
+  Operand(const Tensor& tensor, Extent extent, int64_t units) : tensor(tensor) {
+    if (tensor.data) {
+      const int64_t entries = extent == kPosition                 ? units
+                              : extent == kShared                 ? 1
+                              : extent == kRun && tensor.ndim > 1 ? tensor.size / columns(tensor)
+                                                                  : tensor.shape[0];
+      run = units / entries;
+      length = tensor.size / entries;
+    }
+  }
+
+  explicit operator bool() const { return tensor.data; }
+
+  // The entry that serves a unit, or null if the operand is absent.
+  template <typename T>
+  T* at(int64_t unit) const {
+    return static_cast<T*>(tensor.data) + start(unit);
+  }
+
+  Values operator[](int64_t unit) const {
+    const int bytes = kTypeBytes[static_cast<int>(tensor.type)];
+    return {static_cast<char*>(tensor.data) + start(unit) * bytes, tensor.type};
+  }
+
+  // Gives a setting this unit's own value, if the operand is there.
+  void apply_to(float& setting, int64_t unit) const {
+    setting = *this ? (*this)[unit].real() : setting;
+  }
+  void apply_to(int& setting, int64_t unit) const {
+    setting = *this ? min<int64_t>(max<int64_t>((*this)[unit].integer(), -1), INT32_MAX) : setting;
+  }
+
+ private:
+  int64_t start(int64_t unit) const { return (run == 1 ? unit : unit / run) * length; }
+};
+
+struct StopIds {
+  Values ids;
+  int64_t count;
+
+  StopIds(const Operand& stop_ids, int64_t row) : ids(stop_ids[row]), count(stop_ids.length) {}
 
   bool contain(int64_t id) const {
-    for (int i = 0; i < count; ++i) {
-      if (ids[i] == id) {
+    for (int64_t i = 0; i < count; ++i) {
+      if (ids.integer(i) == id) {
         return true;
       }
     }

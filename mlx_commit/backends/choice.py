@@ -7,15 +7,13 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from .contract import Backend, StreamOrDevice
 from .cpu import CpuBackend
 from .gpu import CUDA, METAL, GpuBackend
+from .protocol import Backend
+from .streams import StreamOrDevice
 
 FALLBACK = "fallback"
 ENVIRONMENT_VARIABLE = "MLX_COMMIT_BACKEND"
-# Every op asks, and a miss in os.environ itself costs a tenth of a small op.
-_ENVIRONMENT: dict[object, object] = vars(os.environ)["_data"]
-_ENCODED_VARIABLE = os.environ.encodekey(ENVIRONMENT_VARIABLE)
 
 BACKENDS: dict[str, Backend] = {
     "metal": GpuBackend(METAL),
@@ -55,8 +53,7 @@ def use_backend(name: str) -> Iterator[None]:
 def choose(stream: StreamOrDevice) -> tuple[str, bool]:
     """The name of the backend for ``stream``, and whether the user forced it."""
     name = _override.name
-    if name is None and _ENVIRONMENT.get(_ENCODED_VARIABLE):
-        name = os.environ[ENVIRONMENT_VARIABLE]
+    if name is None and (name := os.environ.get(ENVIRONMENT_VARIABLE)):
         _require(name, ENVIRONMENT_VARIABLE)
     if name:
         if stream is not None and name != FALLBACK and _device(stream) != BACKENDS[name].device:

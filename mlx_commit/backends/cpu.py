@@ -3,34 +3,24 @@
 import atexit
 import os
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import Structure
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import mlx.core as mx
 
+from ..contract import KERNELS
+from ..contract.schema import Kernel, Operands, Results, Shape
 from . import native, transforms
-from .contract import KERNELS, Inputs, Kernel, Layout, StreamOrDevice
-from .replay import check_replay
-from .streams import on_stream
+from .rebuilding import remedy
+from .signatures import TYPES, signature, specs
+from .streams import StreamOrDevice, on_stream
 
 THREADS_VARIABLE = "MLX_COMMIT_THREADS"
 
-# In the order of Type in csrc/kernel.h.
-TYPES = (
-    *(mx.bool_, mx.uint8, mx.uint16, mx.uint32, mx.uint64),
-    *(mx.int8, mx.int16, mx.int32, mx.int64),
-    *(mx.float16, mx.bfloat16, mx.float32, mx.float64),
-)
-
-_MOST_PLANS = 1024
-
 _forced_instruction_set: str | None = None
-_plans: dict[Hashable, Any] = {}
-# nanobind reports objects that outlive the interpreter as leaks.
-atexit.register(_plans.clear)
 
 
 @cache
@@ -85,56 +75,58 @@ class CpuBackend:
     def launch(
         self,
         kernel: Kernel,
-        inputs: Inputs,
+        operands: Operands,
         settings: Structure,
         stream: StreamOrDevice,
         forced: bool,
-    ) -> Sequence[mx.array] | None:
-        if self._primitive is None:
-            return self._launch_now(kernel, inputs, settings, stream)
-        return _launch_lazily(self._primitive, kernel, inputs, settings, stream)
+    ) -> Results | None:
+        if self._is_lazy:
+            return _launch_lazily(kernel, operands, settings, stream)
+        return self._launch_now(kernel, operands, settings, stream)
 
     @cached_property
-    def _primitive(self) -> Any:
+    def _is_lazy(self) -> bool:
         if not self._lazy:
-            return None
+            return False
         module, problem = native.primitive()
         if module is None:
             warnings.warn(
                 f"mlx_commit cannot use its lazy CPU primitive: {problem} The SIMD kernels will "
                 "run eagerly, and pure MLX will serve under mx.compile, mx.vmap and mx.grad. "
-                + native.remedy(),
+                + remedy(),
                 RuntimeWarning,
                 stacklevel=1,
             )
-            return None
+            return False
         module.set_rules(_Rules)
-        return module
+        return True
 
     def _launch_now(
-        self, kernel: Kernel, inputs: Inputs, settings: Structure, stream: StreamOrDevice
-    ) -> list[mx.array] | None:
-        if any(x is not None and x.dtype not in TYPES for x in inputs):
+        self, kernel: Kernel, operands: Operands, settings: Structure, stream: StreamOrDevice
+    ) -> Results | None:
+        arrays = [x for x in operands if x is not None]
+        if any(x.dtype == mx.complex64 for x in arrays):
             return None
         try:
             # Unlike mx.eval, this refuses a traced array under every transform, gradients too.
-            mx.async_eval([mx.stop_gradient(x, stream=stream) for x in inputs if x is not None])
+            mx.async_eval([mx.stop_gradient(x, stream=stream) for x in arrays])
         except ValueError as error:
             if "transformation" not in str(error):
                 raise
             return None
-        return self.compute(kernel, inputs, settings, stream)
+        return kernel.Results._make(self.compute(kernel, operands, settings, stream))
 
     def compute(
-        self, kernel: Kernel, inputs: Inputs, settings: Structure, stream: StreamOrDevice
+        self, kernel: Kernel, operands: Operands, settings: Structure, stream: StreamOrDevice
     ) -> list[mx.array]:
         """Run a kernel over the arrays' own memory."""
-        outputs = _allocate(kernel.layout(inputs, settings), stream)
+        outputs = [mx.zeros(*spec, stream=stream) for spec in kernel.layout(operands, settings)]
+        mx.eval(outputs)
         _simd().run(
             _find(kernel.name, _forced_instruction_set),
             bytes(settings),
             max_threads(),
-            [None if x is None else _buffer(x) for x in inputs],
+            [None if x is None else _buffer(x) for x in operands],
             [_buffer(x) for x in outputs],
         )
         return outputs
@@ -158,51 +150,51 @@ def _buffer(array: mx.array) -> tuple[Any, int]:
     return exported, TYPES.index(array.dtype)
 
 
-def _allocate(layout: Layout, stream: StreamOrDevice) -> list[mx.array]:
-    outputs = [mx.zeros(shape, dtype, stream=stream) for shape, dtype in zip(*layout, strict=True)]
-    mx.eval(outputs)
-    return outputs
-
-
 def _launch_lazily(
-    primitive: Any, kernel: Kernel, inputs: Inputs, settings: Structure, stream: StreamOrDevice
-) -> list[mx.array]:
-    inputs = tuple(inputs)
-    key = kernel, bytes(settings), primitive.signature(inputs), _forced_instruction_set
-    if (plan := _plans.get(key)) is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        function = _find(kernel.name, _forced_instruction_set)
-        layout = kernel.layout(inputs, settings)
-        plan = _plans[key] = primitive.Plan(function, key[1], max_threads(), inputs, *layout)
-    outputs: list[mx.array] = plan(inputs, None if stream is mx.cpu else stream)
-    return outputs
+    kernel: Kernel, operands: Operands, settings: Structure, stream: StreamOrDevice
+) -> Results:
+    plan = _plan(kernel, bytes(settings), signature(operands), _forced_instruction_set)
+    return plan(operands, None if stream is mx.cpu else stream)
+
+
+@lru_cache(maxsize=1024)
+def _plan(kernel: Kernel, record: bytes, operands: bytes, instruction_set: str | None) -> Any:
+    given = specs(kernel, operands)
+    if any(spec.dtype == mx.complex64 for _, spec in kernel.present(given)):
+        raise ValueError("[mlx_commit] Arrays must be real, not complex.")
+    layout = kernel.layout(given, kernel.settings.from_buffer_copy(record))
+    primitive: Any = native.primitive().module
+    function, present = _find(kernel.name, instruction_set), [x is not None for x in given]
+    return primitive.Plan(function, record, max_threads(), present, layout, kernel.Results)
+
+
+# nanobind reports objects that outlive the interpreter as leaks.
+atexit.register(_plan.cache_clear)
 
 
 class _Rules:
     """What the primitive calls when MLX transforms it."""
 
-    def __init__(self, name: str, settings: bytes, stream: mx.Stream) -> None:
+    def __init__(self, name: str, record: bytes, stream: mx.Stream, arrays: Sequence[Any]) -> None:
         self.kernel = KERNELS[name]
-        self.settings = self.kernel.settings.from_buffer_copy(settings)
+        self.settings = self.kernel.settings.from_buffer_copy(record)
         self.stream = stream
+        self.operands = self.kernel.Operands._make(arrays)
 
-    def _launch(self, inputs: Inputs) -> list[mx.array]:
-        module = native.primitive().module
-        return _launch_lazily(module, self.kernel, inputs, self.settings, self.stream)
+    def _launch(self, operands: Operands) -> Results:
+        return _launch_lazily(self.kernel, operands, self.settings, self.stream)
 
-    def vmap(self, inputs: Inputs, axes: Sequence[int | None]) -> list[mx.array]:
+    def vmap(self, axes: Sequence[int | None]) -> list[mx.array]:
         with on_stream(self.stream):
-            return transforms.vmap(self._launch, self.kernel, inputs, axes)
+            return transforms.vmap(self._launch, self.kernel, self.operands, axes)
 
-    def vjp(self, inputs: Inputs, outputs: Inputs, cotangents: Inputs) -> list[mx.array | None]:
+    def vjp(self, outputs: Sequence[mx.array], cotangents: Sequence[mx.array]) -> Operands:
         with on_stream(self.stream):
-            return transforms.vjp(self.kernel, self.settings, inputs, outputs, cotangents)
+            return transforms.vjp(self.kernel, self.settings, self.operands, outputs, cotangents)
 
-    def jvp(self, inputs: Inputs, tangents: Inputs) -> list[mx.array]:
+    def jvp(self, tangents: Sequence[mx.array | None]) -> list[mx.array]:
         with on_stream(self.stream):
-            return transforms.jvp(self._launch, self.kernel, self.settings, inputs, tangents)
+            return transforms.jvp(self._launch, self.kernel, self.settings, self.operands, tangents)
 
-    def output_shapes(self, inputs: Inputs) -> Sequence[tuple[int, ...]]:
-        check_replay(self.kernel, inputs, self.settings)
-        return self.kernel.layout(inputs, self.settings)[0]
+    def output_shapes(self) -> list[Shape]:
+        return transforms.replayed_shapes(self.kernel, self.settings, self.operands)

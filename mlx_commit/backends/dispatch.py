@@ -1,24 +1,26 @@
 """The one way from an op to a backend."""
 
-from collections.abc import Sequence
 from ctypes import Structure
 
-import mlx.core as mx
-
+from ..contract.schema import Kernel, Operands, Results
 from . import fallback
 from .choice import BACKENDS, FALLBACK, choose
-from .contract import Inputs, Kernel, StreamOrDevice
+from .streams import StreamOrDevice
 
 
 def dispatch(
-    kernel: Kernel, inputs: Inputs, settings: Structure, stream: StreamOrDevice, fused: bool = True
-) -> Sequence[mx.array]:
+    kernel: Kernel,
+    operands: Operands,
+    settings: Structure,
+    stream: StreamOrDevice,
+    fused: bool = True,
+) -> Results:
     """Run a kernel. ``fused=False`` sends a rare argument form to the fallback."""
     name, forced = choose(stream)
-    if fused and name != FALLBACK and inputs[0].size:
+    if fused and name != FALLBACK and not kernel.is_empty(operands):
         backend = BACKENDS[name]
         target = backend.device if stream is None else stream
-        outputs = backend.launch(kernel, inputs, settings, target, forced)
-        if outputs is not None:
-            return outputs
-    return fallback.launch(kernel, inputs, settings, stream)
+        results = backend.launch(kernel, operands, settings, target, forced)
+        if results is not None:
+            return results
+    return fallback.launch(kernel, operands, settings, stream)

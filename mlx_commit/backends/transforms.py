@@ -1,93 +1,113 @@
-"""The vmap, vjp and jvp rules that all fused backends share."""
+"""The rules for vmap, vjp, jvp and shapeless compile that all fused backends share."""
 
 from collections.abc import Callable, Sequence
 from ctypes import Structure
+from typing import Any
 
 import mlx.core as mx
 
-from . import contract, fallback
-from .contract import SHARED, Inputs, Kernel
+from ..contract.schema import Extent, Kernel, Operands, Results, Shape
+from ..contract.settings import Scaling
+from . import fallback
 
-Launch = Callable[[Inputs], Sequence[mx.array]]
+Launch = Callable[[Operands], Results]
 
 
 def vmap(
-    launch: Launch, kernel: Kernel, inputs: Inputs, axes: Sequence[int | None]
+    launch: Launch, kernel: Kernel, operands: Operands, axes: Sequence[int | None]
 ) -> list[mx.array]:
     """Fold the mapped axis into the batch, so that it stays one launch. It comes back as axis 0."""
-    moved = [
-        x if axis is None else mx.moveaxis(x, axis, 0) for x, axis in zip(inputs, axes, strict=True)
-    ]
-    mapped = [axis is not None for axis in axes]
-    size = moved[mapped.index(True)].shape[0]
-    operands = list(zip(kernel.inputs, moved, mapped, strict=True))
+    mapped = {
+        name: mx.moveaxis(x, axis, 0)
+        for (name, x), axis in zip(operands._asdict().items(), axes, strict=True)
+        if axis is not None
+    }
+    size = len(next(iter(mapped.values())))
+    shared = {operand.name for operand in kernel.inputs if operand.extent is Extent.SHARED}
 
-    if any(is_mapped and name in SHARED for name, _, is_mapped in operands):
-        calls = [launch([x[i] if m else x for _, x, m in operands]) for i in range(size)]
+    if shared & mapped.keys():
+        pieces = ({name: x[i] for name, x in mapped.items()} for i in range(size))
+        calls = [launch(operands._replace(**piece)) for piece in pieces]
         return [mx.stack(list(outputs)) for outputs in zip(*calls, strict=True)]
 
-    def fold(name: str, x: mx.array | None, is_mapped: bool) -> mx.array | None:
-        if x is None or name in SHARED:
-            return x
-        return mx.flatten(x if is_mapped else mx.broadcast_to(x, (size, *x.shape)), 0, 1)
+    def fold(name: str, x: mx.array) -> mx.array:
+        whole = mapped[name] if name in mapped else mx.broadcast_to(x, (size, *x.shape))
+        return mx.flatten(whole, 0, 1)
 
-    batch = moved[0].shape[mapped[0]]
-    outputs = launch([fold(*operand) for operand in operands])
-    return [x.reshape(size, batch, *x.shape[1:]) for x in outputs]
+    folded = {x.name: fold(x.name, y) for x, y in kernel.present(operands) if x.name not in shared}
+    return [mx.unflatten(x, 0, (size, -1)) for x in launch(operands._replace(**folded))]
 
 
 def vjp(
     kernel: Kernel,
     settings: Structure,
-    inputs: Inputs,
+    operands: Operands,
     outputs: Sequence[mx.array],
     cotangents: Sequence[mx.array],
-) -> list[mx.array | None]:
-    """A cotangent for each input that is present."""
-    results = [None if x is None else mx.zeros_like(x) for x in inputs]
-    if kernel.differentiable:
-        function, sources, targets = _smooth_part(kernel, settings, inputs, outputs)
-        _, pulled = mx.vjp(function, [inputs[i] for i in sources], [cotangents[i] for i in targets])
-        for index, cotangent in zip(sources, pulled, strict=True):
-            results[index] = cotangent
-    return results
+) -> Operands:
+    """A cotangent for each operand that is present."""
+    results = {operand.name: mx.zeros_like(x) for operand, x in kernel.present(operands)}
+    sources = _floats(operands)
+    if kernel.differentiable and sources:
+        function, targets = _smooth_part(kernel, settings, operands, kernel.Results(*outputs))
+        given = kernel.Results(*cotangents)
+        _, pulled = mx.vjp(function, [*sources.values()], [getattr(given, y) for y in targets])
+        results.update(zip(sources, pulled, strict=True))
+    return kernel.Operands(**results)
 
 
 def jvp(
-    launch: Launch, kernel: Kernel, settings: Structure, inputs: Inputs, tangents: Inputs
+    launch: Launch,
+    kernel: Kernel,
+    settings: Structure,
+    operands: Operands,
+    tangents: Sequence[mx.array | None],
 ) -> list[mx.array]:
-    """A tangent for each output. ``tangents`` holds None where an input has none."""
-    outputs = launch(inputs)
-    results = [mx.zeros_like(x) for x in outputs]
-    if kernel.differentiable:
-        function, sources, targets = _smooth_part(kernel, settings, inputs, outputs)
-        given = [mx.zeros_like(inputs[i]) if tangents[i] is None else tangents[i] for i in sources]
-        _, pushed = mx.jvp(function, [inputs[i] for i in sources], given)
-        for index, tangent in zip(targets, pushed, strict=True):
-            results[index] = tangent
-    return results
+    """A tangent for each output. ``tangents`` holds None where an operand has none."""
+    outputs = launch(operands)
+    results = {name: mx.zeros_like(x) for name, x in outputs._asdict().items()}
+    sources = _floats(operands)
+    if kernel.differentiable and sources:
+        function, targets = _smooth_part(kernel, settings, operands, outputs)
+        known = _floats(kernel.Operands(*tangents))
+        given = [known[name] if name in known else mx.zeros_like(x) for name, x in sources.items()]
+        _, pushed = mx.jvp(function, [*sources.values()], given)
+        results.update(zip(targets, pushed, strict=True))
+    return [*results.values()]
 
 
 def _smooth_part(
-    kernel: Kernel, settings: Structure, inputs: Inputs, outputs: Sequence[mx.array]
-) -> tuple[Callable[..., list[mx.array]], list[int], list[int]]:
-    """The fallback as a function from float inputs to float outputs, and the indices of both."""
-    operands = list(inputs)
-    if kernel is contract.token_stats:
-        # The fallback would draw other tokens than the fused kernel did.
-        operands[kernel.inputs.index("token_ids")] = mx.stop_gradient(outputs[0])
-    sources, targets = _floats(operands), _floats(outputs)
+    kernel: Kernel, settings: Structure, operands: Operands, outputs: Results
+) -> tuple[Callable[..., list[mx.array]], list[str]]:
+    """The fallback as a function from float operands to float outputs, and the latter's names."""
+    sources, targets = list(_floats(operands)), list(_floats(outputs))
+    chosen = kernel.Results._make(map(mx.stop_gradient, outputs))
 
     def function(*floats: mx.array) -> list[mx.array]:
-        replaced = dict(zip(sources, floats, strict=True))
-        arrays = [replaced.get(index, x) for index, x in enumerate(operands)]
-        results = fallback.launch(kernel, arrays, settings)
-        return [results[index] for index in targets]
+        replaced = operands._replace(**dict(zip(sources, floats, strict=True)))
+        results = fallback.launch(kernel, replaced, settings, chosen=chosen)
+        return [getattr(results, name) for name in targets]
 
-    return function, sources, targets
+    return function, targets
 
 
-def _floats(arrays: Inputs) -> list[int]:
-    return [
-        i for i, x in enumerate(arrays) if x is not None and mx.issubdtype(x.dtype, mx.floating)
-    ]
+def _floats(arrays: Any) -> dict[str, mx.array]:
+    named = arrays._asdict().items()
+    return {name: x for name, x in named if x is not None and mx.issubdtype(x.dtype, mx.floating)}
+
+
+def replayed_shapes(kernel: Kernel, settings: Structure, operands: Operands) -> list[Shape]:
+    """A shapeless ``mx.compile`` brings new shapes, without the op that would check them."""
+    # Masks and filters were made for the vocabulary that was traced.
+    if isinstance(settings, Scaling) and operands.logits.shape[-1] != settings.vocab:
+        raise ValueError(
+            f"[{kernel.name}] A shapeless compile cannot change the vocabulary, from "
+            f"{settings.vocab} to {operands.logits.shape[-1]}. Compile once for each."
+        )
+    if name := kernel.misfit(operands):
+        raise ValueError(
+            f"[{kernel.name}] In a shapeless compile, {name} of shape "
+            f"{getattr(operands, name).shape} is empty or does not fit the other arrays. "
+            "Compile without shapeless."
+        )
+    return [spec.shape for spec in kernel.layout(operands, settings)]

@@ -215,6 +215,7 @@ def accept(rule: AcceptanceRule, proposal: Proposal, candidates: mx.array) -> mx
     score = needed[0]
     columns = mx.arange(candidates.shape[1])
     if isinstance(rule, DraftMatch):
+        assert isinstance(rule.stop_token_ids, tuple)
         goes_on = _leading(mx.equal(score, needed[1]) & ~_is_stop(score, rule.stop_token_ids))
         length = mx.minimum(goes_on.sum(axis=1) + 1, rule.max_length or len(columns))
         return _before(length, len(columns)) & candidates

@@ -36,7 +36,7 @@ def _logit_block(vocab: int, flat: bool) -> mx.array:
     return mx.put_along_axis(2 * noise, ids, leads, axis=1)
 
 
-class Canvas(NamedTuple):
+class StepInputs(NamedTuple):
     """The inputs of one step. Arrays are `[batch, canvas]` or `[batch]`."""
 
     stats: TokenStats
@@ -55,7 +55,7 @@ class Canvas(NamedTuple):
         return self.remaining, self.active, self.valid
 
 
-def canvas(batch: int, width: int) -> Canvas:
+def canvas(batch: int, width: int) -> StepInputs:
     """Doubt grows along each row. Most rows commit a prefix, and others stop, wait or jump."""
     keys = iter(mx.random.split(mx.random.key(0), 5))
     shape = batch, width
@@ -78,7 +78,7 @@ def canvas(batch: int, width: int) -> Canvas:
     waited = mx.where(mx.equal(row % 8, 7), 64, row % 5)
     earlier_risk = mx.minimum(doubt * mx.random.uniform(2, 4, shape, key=next(keys)), 1)
     remaining = width - row * 7 % (width // 2 + 1)
-    result = Canvas(
+    result = StepInputs(
         stats,
         CommitState(earlier_risk, waited, waited // 2),
         remaining,

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 import mlx_commit as mc
 from mlx_commit.benchmark import baseline, inputs
-from mlx_commit.benchmark.inputs import POLICY, Canvas
+from mlx_commit.benchmark.inputs import POLICY, StepInputs
 from mlx_commit.benchmark.timing import Call
 
 _STOPS = POLICY.stop_token_ids
@@ -77,7 +77,7 @@ def arrays_in(tree: Any) -> list[mx.array]:
     return [array for branch in tree for array in arrays_in(branch)]
 
 
-def _select(c: Canvas, sampled_risk: mx.array, greedy_risk: mx.array) -> list[mx.array]:
+def _select(c: StepInputs, sampled_risk: mx.array, greedy_risk: mx.array) -> list[mx.array]:
     decision = mc.select_commit_lengths(
         c.stats.sampled_ids,
         sampled_risk,
@@ -104,18 +104,18 @@ def _reasons(lengths: mx.array, jumps: mx.array, ids: mx.array) -> mx.array:
     )
 
 
-def _chain(c: Canvas) -> list[mx.array]:
+def _chain(c: StepInputs) -> list[mx.array]:
     sampled_risk = mc.fused_commit_failure_rate(c.stats.sampled_confidence, c.stats.entropy)
     greedy_risk = mc.fused_commit_failure_rate(c.stats.greedy_confidence, c.stats.entropy)
     decision = _select(c, sampled_risk, greedy_risk)
     return [*decision, _reasons(decision[1], decision[3], decision[2])]
 
 
-def _plain_step(c: Canvas) -> mc.CommitDecision:
+def _plain_step(c: StepInputs) -> mc.CommitDecision:
     return baseline.step(c.stats, c.state, c.limits, POLICY)
 
 
-_CanvasOp = Callable[[Canvas], Any]
+_CanvasOp = Callable[[StepInputs], Any]
 
 
 def _rule(rule: mc.AcceptanceRule) -> tuple[_CanvasOp, _CanvasOp]:

@@ -11,6 +11,7 @@ from typing import Any
 from mlx_commit import active_backend
 from mlx_commit.backends import cpu, native
 from mlx_commit.backends.choice import BACKENDS, ENVIRONMENT_VARIABLE, FALLBACK, choose
+from mlx_commit.backends.rebuilding import remedy
 from mlx_commit.benchmark import machine
 from mlx_commit.cli import report
 from mlx_commit.cli.terminal import printable
@@ -76,7 +77,7 @@ def _native() -> dict[str, Any]:
         "instruction_set": next(iter(cpu.instruction_sets()), None),
         "built_for_mlx": native.built_for(),
         "problem": problem,
-        "remedy": native.remedy() if problem else None,
+        "remedy": remedy() if problem else None,
     }
 
 

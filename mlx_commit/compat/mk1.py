@@ -120,12 +120,22 @@ def select_commit_lengths(
         _positive("max_ponder_steps", max_ponder_steps),
     )
     settings.progress_resets = True
-    ids = sampled_token_ids, greedy_token_ids
-    rates = normal_failure_rate, jump_failure_rate, previous_failure_rate
-    rows = ponder_steps, stagnation_steps, remaining_lengths, active_rows
-    return CommitPolicyDecision(
-        *apply_selection(ids, rates, rows, valid_mask, stop_token_id, settings, None)
+    decision = apply_selection(
+        settings,
+        None,
+        sampled_ids=sampled_token_ids,
+        greedy_ids=greedy_token_ids,
+        normal_failure=normal_failure_rate,
+        jump_failure=jump_failure_rate,
+        previous_failure=previous_failure_rate,
+        ponder=ponder_steps,
+        stagnation=stagnation_steps,
+        stop_ids=stop_token_id,
+        remaining=remaining_lengths,
+        active=active_rows,
+        valid_mask=valid_mask,
     )
+    return CommitPolicyDecision(*decision)
 
 
 def _positive(name: str, value: float) -> float:

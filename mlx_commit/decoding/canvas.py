@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_commit import AcceptanceRule, CommitPolicy, TokenStats
+from mlx_commit import CommitPolicy, TokenStats
 from mlx_commit.decoding.deciders import Evidence, PolicyDecider, RuleDecider
 from mlx_commit.decoding.protocols import CanvasModel, CanvasRow
 from mlx_commit.decoding.results import Decoding, Reason, Step
 from mlx_commit.decoding.rows import Guess, Row, check_logits
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
+from mlx_commit.ops.acceptance import RuleFunction, as_rule
 
-Commit = CommitPolicy | AcceptanceRule
+Commit = CommitPolicy | RuleFunction
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ def decode_canvas(
     if len(seeds) != len(prompts):
         raise ValueError(f"got {len(seeds)} seeds for {len(prompts)} prompts")
     decider: PolicyDecider | RuleDecider
-    if isinstance(commit, AcceptanceRule):
-        decider = RuleDecider(commit)
+    if callable(commit):
+        decider = RuleDecider(as_rule(commit))
     else:
         policy = commit or CommitPolicy()
         stop_ids = tuple(dict.fromkeys((*stopping.stop_token_ids, *policy.stop_token_ids)))

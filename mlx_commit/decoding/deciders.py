@@ -62,7 +62,7 @@ class RuleDecider:
 
     def __call__(self, evidence: Evidence) -> list[list[Guess]]:
         stats = evidence.stats
-        margin = evidence.margin() if "margin" in self.rule.needs else None
+        margin = evidence.margin() if self.rule.may_read("margin") else None
         proposal = Proposal.from_stats(stats, margin=margin, draft_ids=evidence.canvas)
         usable = evidence.candidates & ~mx.isnan(stats.sampled_confidence)
         accepted = self.rule(proposal, usable)

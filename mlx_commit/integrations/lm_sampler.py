@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_commit import token_stats
+from mlx_commit.contract.logits import TOKEN_STATS
 from mlx_commit.ops.arguments import integer, number
-from mlx_commit.ops.distribution import Distribution, distribution
-from mlx_commit.ops.stats import next_key
+from mlx_commit.ops.distribution import Distribution
+from mlx_commit.ops.drawing import next_key
 
 Sampler = Callable[[mx.array], mx.array]
 
@@ -59,33 +61,16 @@ def make_sampler(
             ]
         elif min_p or top_k:
             cutoffs.append(_cutoff(logits, top_k=top_k, min_p=min_p))
-        source = _source(logits, temp)
         cutoff = reduce(mx.maximum, cutoffs) if cutoffs else None
-        filtered = source.logits, source.temperature, None, cutoff
-        drawn, _ = source.statistics(filtered, next_key(), None, None)
-        return drawn[0].reshape(logits.shape[:-1]).astype(mx.uint32)
+        source = Distribution.of(_OP, logits, {"temperature": temp}, None)
+        drawn: mx.array = source.launch(TOKEN_STATS, cutoff=cutoff, keys=next_key()).sampled_ids
+        return drawn.reshape(logits.shape[:-1]).astype(mx.uint32)
 
     return sample
 
 
-def _source(
-    logits: mx.array,
-    temperature: float,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-) -> Distribution:
-    no_edits = None, None, None
-    return distribution(_OP, logits, temperature, None, no_edits, (top_k, top_p, min_p), None)
-
-
-def _cutoff(
-    logits: mx.array,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-) -> mx.array:
+def _cutoff(logits: mx.array, **filters: Any) -> mx.array:
     """The lowest logit that these filters keep at temperature 1."""
-    source = _source(logits, 1.0, top_k, top_p, min_p)
-    cutoff = source.filtered()[3]
+    source = Distribution.of(_OP, logits, filters, None)
+    cutoff: mx.array | None = source.filtered()["cutoff"]
     return mx.full(source.logits.shape[:-1], -math.inf) if cutoff is None else cutoff

@@ -1,36 +1,30 @@
-// What every kernel is told about its launch. backends/gpu/plans.py writes it.
+// What every kernel is told about its launch. backends/gpu/plans.py writes it as words: a Launch,
+// a Binding for each input and each output, and the record of settings.
 
 #include "numbers.h"
-#include "settings.h"
-
-enum { kLanes = 32, kLargestGroup = 256 };
-
-// For each input, how many of the launch's rows one of its own rows serves, or 0 if it is absent.
-// An absent input is bound to a placeholder, so that one compiled kernel serves with and without.
-struct Given {
-  int valid_mask;
-  int positions;
-  int remaining;
-  int active;
-  int jump_rows;
-  int token_ids;
-  int candidates;
-  int temperature;
-  int marks;
-  int cutoff;
-  int keys;
-};
 
 struct Launch {
   int rows;
   int width;
-  Given given;
 };
 
-// The op's settings follow the Launch.
-template <typename Settings>
-MC_FUNCTION Settings read_settings(const MC_IN_DEVICE uint* words) {
-  return *reinterpret_cast<const MC_IN_DEVICE Settings*>(words + sizeof(Launch) / sizeof(uint));
+// Both are 0 for an absent input.
+struct Binding {
+  int run;     // how many of the launch's rows an entry serves
+  int length;  // of an entry
+};
+
+template <typename Record>
+MC_FUNCTION Record read_record(const MC_IN_DEVICE uint* words) {
+  return *reinterpret_cast<const MC_IN_DEVICE Record*>(words);
+}
+
+MC_FUNCTION const MC_IN_DEVICE uint* record_after(const MC_IN_DEVICE uint* words, int bindings) {
+  return words + (sizeof(Launch) + bindings * sizeof(Binding)) / sizeof(uint);
+}
+
+MC_FUNCTION Binding binding(const MC_IN_DEVICE uint* words, int slot) {
+  return read_record<Binding>(record_after(words, slot));
 }
 
 // A thread's place. A row has one or more whole threadgroups, each of whole simdgroups.
@@ -46,20 +40,64 @@ MC_FUNCTION Place place(uint row, uint x, uint group_size, uint lane) {
   return Place{int(row), int(x), int(x & (group_size - 1)), int(lane), int(group_size)};
 }
 
-// Metal binds short inputs in another address space, so pointers to inputs are always deduced.
-template <typename Pointer>
+MC_FUNCTION int entry_number(Binding binding, int row) {
+  return binding.run > 1 ? int(uint(row) / uint(binding.run)) : row * binding.run;
+}
+
+template <typename T>
+MC_FUNCTION MC_IN_DEVICE T* entry(MC_IN_DEVICE T* data, Binding binding, int row) {
+  return data + Long(entry_number(binding, row)) * binding.length;
+}
+
+template <typename T>
 struct Optional {
-  Pointer values;
+  const MC_IN_DEVICE T* values;
   bool given;
+  int length;
+  int run;
 };
 
-template <typename Pointer>
-MC_FUNCTION Optional<Pointer> if_given(int given, Pointer values, Long offset) {
-  return Optional<Pointer>{values + (given ? offset : Long(0)), given != 0};
+template <typename T>
+MC_FUNCTION Optional<T> optional(const MC_IN_DEVICE T* data, Binding binding, int row) {
+  return Optional<T>{entry(data, binding, row), binding.run != 0, binding.length, binding.run};
 }
 
 // An absent mask is set everywhere.
-template <typename Pointer>
-MC_FUNCTION bool is_set(Optional<Pointer> mask, int i) {
+template <typename T>
+MC_FUNCTION bool is_set(Optional<T> mask, int i) {
   return !mask.given || bool(mask.values[i]);
+}
+
+// A setting, or the row's own value of it.
+MC_FUNCTION float by_row(Optional<float> own, float setting) {
+  return own.given ? own.values[0] : setting;
+}
+
+template <typename T>
+MC_FUNCTION int by_row(Optional<T> own, int setting) {
+  return own.given ? int(within(as_count(own.values[0]), Long(-1), Long(kLargestInt))) : setting;
+}
+
+// An entry of one or two axes that is read where it lies.
+template <typename T>
+struct Strided {
+  const MC_IN_DEVICE T* values;
+  bool given;
+  Long step;
+  Long row_step;
+};
+
+template <typename T, typename Sizes, typename Steps>
+MC_FUNCTION Strided<T> strided(const MC_IN_DEVICE T* data, Binding binding, int row, Sizes sizes,
+                               Steps steps, int axes, int entry_axes) {
+  uint rest = uint(entry_number(binding, row));
+  Long offset = 0;
+  MC_NO_UNROLL
+  for (int axis = axes - entry_axes - 1; axis > 0; --axis) {
+    const uint size = uint(sizes[axis]);
+    offset += Long(rest % size) * steps[axis];
+    rest /= size;
+  }
+  return Strided<T>{data + offset + Long(rest) * steps[0], binding.run != 0, steps[axes - 1],
+                    steps[axes - 2]};
 }

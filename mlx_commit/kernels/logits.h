@@ -1,54 +1,29 @@
-// Reading one position's logits, with its marks and cutoff applied.
+// Reading one position's logits, with its edits and cutoff applied.
 //
 // A simdgroup reads a tile in sweeps, and in each sweep a lane takes a chunk of adjacent logits.
 // Which lane holds which token depends on the token alone, so results do not depend on where the
 // row lies in memory, on the batch or on the threadgroup size.
 
-#include "launch.h"
+#include "edits.h"
 
 enum {
   kChunk = 8,
   kSweep = kChunk * kLanes,
-  kTile = 1024,  // twice this would overflow the registers
   kPerLane = kTile / kLanes,
-  kTilesPerSimdgroup = 2,  // in summarize_tiles, to spread the cost of finding the row
 };
 
-template <typename T, typename Marks>
+template <typename T>
 struct Row {
   const MC_IN_DEVICE T* logits;
   Long step;
   int vocab;
-  Optional<Marks> marks;
-  Long mark_step;
-  float penalty;
+  TokenEdits edits;
   float cutoff;
 };
 
-template <typename T, typename Marks>
-MC_FUNCTION Row<T, Marks> row_of(const MC_IN_DEVICE T* logits, Long step, int vocab,
-                                 Optional<Marks> marks, Long mark_step, float penalty,
-                                 float cutoff) {
-  return Row<T, Marks>{logits, step, vocab, marks, mark_step, penalty, cutoff};
-}
-
-// Where the nth element of the first `axes` axes lies.
-template <typename Sizes, typename Steps>
-MC_FUNCTION Long offset_of(int n, Sizes sizes, Steps steps, int axes) {
-  uint rest = uint(n);
-  Long offset = 0;
-  MC_NO_UNROLL
-  for (int axis = axes - 1; axis > 0; --axis) {
-    const uint size = uint(sizes[axis]);
-    offset += Long(rest % size) * steps[axis];
-    rest /= size;
-  }
-  return offset + Long(rest) * steps[0];
-}
-
-// Which of an input's rows serves a position, given its entry in `Given`.
-MC_FUNCTION Long row_serving(int position, int run) {
-  return run ? Long(uint(position) / uint(run)) : Long(0);
+template <typename T>
+MC_FUNCTION Row<T> row_of(Strided<T> logits, int vocab, TokenEdits edits, float cutoff) {
+  return Row<T>{logits.values, logits.step, vocab, edits, cutoff};
 }
 
 // The token that is a lane's ith, of those from `start`.
@@ -80,23 +55,44 @@ MC_FUNCTION void unpack(const MC_IN_DEVICE Bfloat*, uint word, MC_IN_THREAD floa
   x[1] = same_bits<float>(word & 0xffff0000u);
 }
 
-// The marks of `token` and of those after it in its word.
-template <typename R>
-MC_FUNCTION uint marks_from(R row, int token) {
-  const uint word = row.marks.values[Long(uint(token) / kMarksPerWord) * row.mark_step];
-  return word >> (uint(token) % kMarksPerWord * 2);
+template <typename T>
+MC_FUNCTION float edited_logit(Row<T> row, int token) {
+  const float x =
+      barred_from(row.edits, token) & 1 ? -infinity() : float(row.logits[token * row.step]);
+  return bits_from(row.edits.adjusted, token) & 1 ? adjusted_logit(row.edits, token, x) : x;
 }
 
-MC_FUNCTION float marked(float x, uint marks, float penalty) {
-  if (marks & kSuppressed) {
-    return -infinity();
+template <typename T>
+MC_FUNCTION void apply_edits(Row<T> row, int start, int lane, MC_IN_THREAD float* x) {
+  uint barred = 0;
+  uint adjusted = 0;
+  MC_UNROLL
+  for (int i = 0; i < kPerLane; i += kChunk) {
+    barred |= (barred_from(row.edits, token_at(start, lane, i)) & 0xffu) << i;
+    adjusted |= (bits_from(row.edits.adjusted, token_at(start, lane, i)) & 0xffu) << i;
   }
-  return marks & kRepeated ? (x < 0 ? x * penalty : x / penalty) : x;
+  if (barred) {
+    MC_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      x[i] = barred >> i & 1 ? -infinity() : x[i];
+    }
+  }
+  // A loop over the few that are set keeps one copy of the search, and `x` in registers.
+  MC_NO_UNROLL
+  while (adjusted) {
+    const int own = 31 - leading_zeros(adjusted);
+    adjusted ^= 1u << own;
+    const float logit = edited_logit(row, token_at(start, lane, own));
+    MC_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      x[i] = i == own ? logit : x[i];
+    }
+  }
 }
 
 // A lane's logits, of the tile from `start`. Those past the vocabulary are -inf.
-template <typename T, typename Marks>
-MC_FUNCTION void load_logits(Row<T, Marks> row, int start, int lane, MC_IN_THREAD float* x) {
+template <typename T>
+MC_FUNCTION void load_logits(Row<T> row, int start, int lane, MC_IN_THREAD float* x) {
   const bool is_dense = row.step == 1 && start + kTile <= row.vocab;
   if (is_dense && is_aligned(row.logits)) {
     const int per_word = 4 / int(sizeof(T));
@@ -124,18 +120,8 @@ MC_FUNCTION void load_logits(Row<T, Marks> row, int start, int lane, MC_IN_THREA
     }
   }
 
-  if (row.marks.given) {
-    MC_UNROLL
-    for (int i = 0; i < kPerLane; i += kChunk) {
-      const int token = token_at(start, lane, i);
-      const uint marks = token < row.vocab ? marks_from(row, token) & 0xffffu : 0u;
-      if (marks) {
-        MC_UNROLL
-        for (int j = 0; j < kChunk; ++j) {
-          x[i + j] = marked(x[i + j], marks >> (2 * j), row.penalty);
-        }
-      }
-    }
+  if (row.edits.allowed.given || row.edits.suppressed.given || row.edits.adjusted.given) {
+    apply_edits(row, start, lane, x);
   }
   if (row.cutoff > -infinity()) {
     MC_UNROLL
@@ -150,10 +136,7 @@ MC_FUNCTION float logit_at(R row, Long token) {
   if (token < 0 || token >= row.vocab) {
     return -infinity();
   }
-  float x = float(row.logits[token * row.step]);
-  if (row.marks.given) {
-    x = marked(x, marks_from(row, int(token)), row.penalty);
-  }
+  const float x = edited_logit(row, int(token));
   return x < row.cutoff ? -infinity() : x;
 }
 

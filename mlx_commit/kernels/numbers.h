@@ -14,6 +14,14 @@ MC_FUNCTION float largest_float() {
   return same_bits<float>(0x7f7fffffu);
 }
 
+MC_FUNCTION float smallest_normal() {
+  return same_bits<float>(0x00800000u);
+}
+
+MC_FUNCTION bool is_finite(float x) {
+  return x >= -largest_float() && x <= largest_float();
+}
+
 MC_FUNCTION bool is_nan(float x) {
   return x != x;
 }

@@ -32,8 +32,8 @@ MC_FUNCTION int affordable(Group group, Rates rates, Valid valid, int limit, flo
   return length;
 }
 
-template <typename Pointer>
-MC_FUNCTION int length_limit(Optional<Pointer> remaining, int canvas) {
+template <typename T>
+MC_FUNCTION int length_limit(Optional<T> remaining, int canvas) {
   return remaining.given ? int(within(as_count(remaining.values[0]), Long(0), Long(canvas)))
                          : canvas;
 }
@@ -89,7 +89,7 @@ struct Decision {
   int stagnation;
 };
 
-template <typename Sampled, typename Greedy, typename Previous, typename Valid>
+template <typename Stops, typename Sampled, typename Greedy, typename Previous, typename Valid>
 MC_FUNCTION Decision decide(Group group, Selection settings, Stops stops, RowState row,
                             Sampled sampled, Greedy greedy, Previous previous, Valid valid) {
   int prefix = affordable(group, sampled.rates, valid, row.limit, settings.failure_budget);
@@ -126,7 +126,7 @@ MC_FUNCTION Decision decide(Group group, Selection settings, Stops stops, RowSta
 
 MC_FUNCTION int reason_for(bool commits, bool jumps, bool stops) {
   if (!commits) {
-    return kReasonNone;
+    return kNoCommit;
   }
-  return stops ? kReasonTerminal : jumps ? kReasonJump : kReasonNormal;
+  return stops ? kTerminalCommit : jumps ? kForcedJump : kNormalCommit;
 }

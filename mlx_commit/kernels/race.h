@@ -39,6 +39,10 @@ struct Dice {
   uint position;  // among those that share the key
 };
 
+MC_FUNCTION Dice dice_of(Optional<uint> keys, int row, int first_position) {
+  return Dice{Words{keys.values[0], keys.values[1]}, uint(first_position) + uint(row % keys.run)};
+}
+
 struct Runner {
   float speed;
   int index;

@@ -104,7 +104,7 @@ template <bool kByMass, typename R>
 MC_FUNCTION float highest_reaching(Group group, Histogram histogram, R row, Tiles tiles,
                                    Softmax softmax, float lowest, Ulong target, float share) {
   KeyRange range;
-  range.dropped = row.marks.given && row.penalty != 1 ? 0 : unused_bits(row.logits);
+  range.dropped = row.edits.adjusted.given ? 0 : unused_bits(row.logits);
   range.low = order_key(within(lowest, -largest_float(), softmax.peak), range.dropped);
   range.span = uint(order_key(softmax.peak, range.dropped)) - uint(range.low);
 

@@ -2,7 +2,6 @@
 
 #include "group.h"
 
-enum { kLargestRankedCanvas = 4096 };
 // Both are below the key of any number.
 enum { kNoCandidate = -kLargestInt, kNanScore = kNoCandidate + 1 };
 
@@ -14,9 +13,18 @@ MC_FUNCTION int rank_key(float score, bool is_candidate, bool ascending) {
   return is_nan(score) ? int(kNanScore) : order_key(ascending ? -score : score, 0);
 }
 
+// Whether the rule's numbers, which may be a row's own, are in range.
+MC_FUNCTION bool is_valid(Acceptance settings, float highest_threshold) {
+  return settings.threshold >= 0 && settings.threshold <= highest_threshold && settings.factor >= 0;
+}
+
 // How many ranks are accepted. Every thread walks them in order, so that sums round one way.
 MC_FUNCTION int accepted_ranks(Acceptance settings, const MC_IN_GROUP int* keys,
                                const MC_IN_GROUP ushort* order, int canvas) {
+  if (!is_valid(settings, settings.ranking == kEntropyBound ? infinity() : 1.0f) ||
+      (settings.ranking == kTopK && settings.count <= 0)) {
+    return 0;
+  }
   float sum = 0;
   float product = 1;
   for (int rank = 0; rank < canvas; ++rank) {

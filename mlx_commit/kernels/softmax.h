@@ -42,9 +42,8 @@ struct Tiles {
   int count;
 };
 
-MC_FUNCTION Tiles tiles_of(const MC_IN_DEVICE float* all, int position, int vocab) {
-  const int count = tile_count(vocab);
-  return Tiles{reinterpret_cast<const MC_IN_DEVICE Summary*>(all) + Long(position) * count, count};
+MC_FUNCTION Tiles tiles_of(const MC_IN_DEVICE float* summaries, int vocab) {
+  return Tiles{reinterpret_cast<const MC_IN_DEVICE Summary*>(summaries), tile_count(vocab)};
 }
 
 // At 0 the statistics are those of 1. A negative or NaN one makes the position unusable.

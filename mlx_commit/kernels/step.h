@@ -3,19 +3,18 @@
 #include "confidence.h"
 #include "policy.h"
 
-template <typename Sampled, typename Greedy, typename Entropy, typename Mask>
+template <typename Sampled, typename Greedy, typename Entropy>
 struct Statistics {
   Sampled sampled;
   Greedy greedy;
   Entropy entropy;
-  Optional<Mask> valid;
+  Optional<bool> valid;
 };
 
-template <typename Sampled, typename Greedy, typename Entropy, typename Mask>
-MC_FUNCTION Statistics<Sampled, Greedy, Entropy, Mask> statistics(Sampled sampled, Greedy greedy,
-                                                                  Entropy entropy,
-                                                                  Optional<Mask> valid) {
-  return Statistics<Sampled, Greedy, Entropy, Mask>{sampled, greedy, entropy, valid};
+template <typename Sampled, typename Greedy, typename Entropy>
+MC_FUNCTION Statistics<Sampled, Greedy, Entropy> statistics(Sampled sampled, Greedy greedy,
+                                                            Entropy entropy, Optional<bool> valid) {
+  return Statistics<Sampled, Greedy, Entropy>{sampled, greedy, entropy, valid};
 }
 
 template <typename Stats>
@@ -27,8 +26,8 @@ MC_FUNCTION bool is_usable(Stats stats, int i) {
   return !(is_nan(sampled) || is_nan(greedy) || is_nan(entropy));
 }
 
-template <typename Sampled, typename Greedy, typename Entropy, typename Mask>
-MC_FUNCTION bool is_set(Statistics<Sampled, Greedy, Entropy, Mask> stats, int i) {
+template <typename Sampled, typename Greedy, typename Entropy>
+MC_FUNCTION bool is_set(Statistics<Sampled, Greedy, Entropy> stats, int i) {
   return is_usable(stats, i) && is_set(stats.valid, i);
 }
 

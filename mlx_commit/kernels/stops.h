@@ -2,21 +2,17 @@
 
 #include "group.h"
 
-struct Stops {
-  const MC_IN_DEVICE int64_t* ids;
-  int count;
-};
-
-MC_FUNCTION bool is_stop(Stops stops, Long token) {
+template <typename T>
+MC_FUNCTION bool is_stop(Optional<T> stops, Long token) {
   bool found = false;
-  for (int i = 0; i < stops.count; ++i) {
-    found |= stops.ids[i] == token;
+  for (int i = 0; i < stops.length; ++i) {
+    found |= Long(stops.values[i]) == token;
   }
   return found;
 }
 
 // The first of `length` tokens that is a stop, or `length`.
-template <typename Ids>
+template <typename Stops, typename Ids>
 MC_FUNCTION int first_stop(Group group, Stops stops, Ids ids, int length) {
   int first = length;
   for (int i = group.index; i < first; i += group.size) {
@@ -26,7 +22,7 @@ MC_FUNCTION int first_stop(Group group, Stops stops, Ids ids, int length) {
 }
 
 // Shortens `length` to end with the first stop that it covers. `positions` numbers the columns.
-template <typename Ids, typename Positions>
+template <typename Stops, typename Ids, typename Positions>
 MC_FUNCTION Long through_first_stop(Group group, Stops stops, Ids ids,
                                     Optional<Positions> positions, int canvas, Long length) {
   Long first = canvas;

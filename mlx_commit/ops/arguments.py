@@ -5,16 +5,16 @@ import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
-from ..backends.contract import StreamOrDevice
+from ..backends.streams import StreamOrDevice
 
 INTEGER_TYPES = frozenset(
     (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
 )
-_STOP_ID_PADDING = 16
+_NO_TOKEN = -(2**63)
 
 
 def number(
@@ -78,14 +78,46 @@ def as_mask(mask: mx.array | None, stream: StreamOrDevice) -> mx.array | None:
     return mask if mask is None or mask.dtype == mx.bool_ else mask.astype(mx.bool_, stream=stream)
 
 
-class StopIds(NamedTuple):
-    padded: mx.array
-    size: int
+def describe(value: Any) -> str:
+    if isinstance(value, mx.array):
+        return f"{value.dtype} of shape {value.shape}"
+    return type(value).__name__
+
+
+def by_row(
+    op: str, name: str, values: mx.array, batch: int, stream: StreamOrDevice, integers: bool = False
+) -> mx.array:
+    """A setting that is given as an array, as ``[1 or batch]``. Floats become float32."""
+    if values.shape not in ((), (1,), (batch,)):
+        raise ValueError(
+            f"[{op}] {name} must have one value per batch row, shape ({batch},), "
+            f"not {values.shape}."
+        )
+    if not integers:
+        values = values.astype(mx.float32, stream=stream)
+    elif not all_integers(values):
+        raise ValueError(f"[{op}] {name} must be integers, not {values.dtype}.")
+    return mx.flatten(values, stream=stream)
 
 
 @lru_cache(maxsize=256)
-def stop_id_array(ids: tuple[int, ...]) -> StopIds:
-    """Stop ids as a kernel input. The padding lets any usual number of them share one kernel."""
-    held = [value for value in dict.fromkeys(ids) if -(2**63) <= value < 2**63]
-    padding = _STOP_ID_PADDING - len(held) % _STOP_ID_PADDING
-    return StopIds(mx.array(held + [0] * padding, mx.int64), len(held))
+def stop_id_rows(rows: tuple[tuple[int, ...], ...]) -> mx.array | None:
+    """Each row's stop ids as a kernel's operand, or None if there are none."""
+    held = [[x for x in dict.fromkeys(ids) if _NO_TOKEN < x < 2**63] for ids in rows]
+    width = max(map(len, held))
+    padded = [ids + [_NO_TOKEN] * (width - len(ids)) for ids in held]
+    return mx.array(padded, mx.int64) if width else None
+
+
+def stop_ids_by_row(op: str, ids: Any, batch: int, stream: StreamOrDevice) -> mx.array | None:
+    """The same, of a list for all rows, or of an array ``[n]`` or ``[batch, n]``."""
+    if not isinstance(ids, mx.array):
+        return stop_id_rows((id_tuple(op, "stop_token_ids", ids),))
+    if ids.size == 0:
+        return None
+    if ids.shape[:-1] not in ((), (1,), (batch,)) or not all_integers(ids):
+        raise ValueError(
+            f"[{op}] stop_token_ids must be integers of shape (n,) or ({batch}, n), "
+            f"not {describe(ids)}."
+        )
+    return ids if ids.ndim == 2 else ids.reshape(1, -1, stream=stream)

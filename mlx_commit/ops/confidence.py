@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backends import contract
-from ..backends.contract import StreamOrDevice
 from ..backends.dispatch import dispatch
-from ..backends.settings import Confidence
+from ..backends.streams import StreamOrDevice
+from ..contract.policy import COMMIT_CONFIDENCE
+from ..contract.settings import Confidence
 
 FUSED_EPS = 1e-6
 
@@ -119,5 +119,7 @@ def apply_confidence(
     if confidence.ndim == 0:
         confidence, entropy = (mx.flatten(x, stream=stream) for x in (confidence, entropy))
         return apply_confidence(confidence, entropy, settings, stream).squeeze(stream=stream)
-    inputs = confidence, entropy
-    return dispatch(contract.commit_confidence, inputs, settings, stream, is_fusable(settings))[0]
+    operands = COMMIT_CONFIDENCE.Operands(confidence=confidence, entropy=entropy)
+    found = dispatch(COMMIT_CONFIDENCE, operands, settings, stream, is_fusable(settings))
+    fused: mx.array = found.fused
+    return fused

@@ -1,201 +1,116 @@
-"""Logits and the options that turn them into a distribution, checked and ready to launch."""
+"""Logits with their options, and the launches that prepare those for a kernel."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, Self
 
 import mlx.core as mx
 
-from ..backends import contract
-from ..backends.contract import StreamOrDevice
 from ..backends.dispatch import dispatch
-from ..backends.settings import LOGIT_TYPES, Scoring
-from .arguments import all_integers, id_tuple, integer, number
+from ..backends.streams import StreamOrDevice
+from ..contract.logits import FIND_CUTOFF, MARK_TOKENS
+from ..contract.schema import Kernel, Results
+from ..contract.settings import LOGIT_TYPES, fields_of
+from .arguments import describe
+from .options import FILTERS, OFF, PENALTIES, checked_options
 
-Temperature: TypeAlias = float | mx.array
-TokenIds: TypeAlias = Sequence[int] | mx.array
-# The inputs that all softmax kernels start with: logits, temperature, marks and cutoff.
-Filtered: TypeAlias = tuple[mx.array, mx.array, mx.array | None, mx.array | None]
-
-_SMALLEST_NORMAL = 2.0**-126
-_LARGEST = 2.0**126
-_ID_PADDING = 8
+_ADJUSTMENTS = "adjusted", "adjusted_ids", "adjustments"
+# An array of penalties may make its row unusable, even with no id to act on.
+_ADJUSTING = frozenset(("recent_ids", "bias_ids", *PENALTIES))
 
 
 @dataclass(slots=True)
 class Distribution:
-    logits: mx.array  # [batch, ..., vocab]
-    temperature: mx.array  # [1] or [batch]
-    recent_ids: mx.array | None  # [1 or batch, n]
-    suppress_ids: mx.array | None  # [n]
-    settings: Scoring
+    """Numbers and arrays by name. A kernel takes those that it declares as settings or operands."""
+
+    numbers: dict[str, Any]
+    arrays: dict[str, mx.array]
     stream: StreamOrDevice
 
-    def marks(self) -> mx.array | None:
-        """Launch the pass that marks suppressed and repeated tokens, if there are any."""
-        if self.recent_ids is None and self.suppress_ids is None:
-            return None
-        recent = _id_array((), 2) if self.recent_ids is None else self.recent_ids
-        suppressed = _id_array((), 1) if self.suppress_ids is None else self.suppress_ids
-        return dispatch(contract.mark_tokens, (recent, suppressed), self.settings, self.stream)[0]
-
-    def filtered(self) -> Filtered:
-        """Launch the passes that the filters need."""
-        inputs = self.logits, self.temperature, self.marks()
-        if self.settings.top_k or self.settings.top_p < 1 or self.settings.min_p:
-            return *inputs, dispatch(contract.find_cutoff, inputs, self.settings, self.stream)[0]
-        return *inputs, None
-
-    def statistics(
-        self,
-        filtered: Filtered,
-        keys: mx.array | None,
-        token_ids: mx.array | None,
-        score_temperature: mx.array | None,
-    ) -> tuple[Sequence[mx.array], Sequence[mx.array]]:
-        """The kernel's outputs at the temperature of the draw, and at that of the scores."""
-        kernel = contract.token_stats
-        drawn = dispatch(kernel, (*filtered, keys, token_ids), self.settings, self.stream)
-        if score_temperature is None:
-            return drawn, drawn
-        logits, _, marks, cutoff = filtered
-        # Without keys the tokens are known already, and the lazy first pass is never run.
-        token_ids = token_ids if keys is None else drawn[0]
-        inputs = logits, score_temperature, marks, cutoff, None, token_ids
-        return drawn, dispatch(kernel, inputs, self.settings, self.stream)
-
-
-def distribution(
-    op: str,
-    logits: mx.array,
-    temperature: Temperature,
-    softcap: float | None,
-    edits: tuple[TokenIds | None, float | None, TokenIds | None],
-    truncation: tuple[int | None, float | None, float | None],
-    stream: StreamOrDevice,
-    *,
-    sharded: bool = False,
-) -> Distribution:
-    """Check every option. A shard cannot know the whole vocabulary, so its ids have no maximum."""
-    suppress_ids, penalty, recent_ids = edits
-    top_k, top_p, min_p = truncation
-    _check_logits(op, logits)
-    if logits.ndim == 1:
-        logits = mx.expand_dims(logits, 0, stream=stream)
-    batch, vocab = logits.shape[0], logits.shape[-1]
-    id_limit = 2**31 if sharded else vocab
-
-    settings = Scoring(penalty=1, top_p=1, vocab=vocab)
-    if softcap is not None:
-        settings.softcap = _in_float32(number(op, "softcap", softcap, 0, above=True))
-    if top_k is not None and integer(op, "top_k", top_k, 0) < vocab:
-        settings.top_k = top_k
-    if top_p is not None:
-        settings.top_p = _in_float32(number(op, "top_p", top_p, 0, 1, above=True))
-    if min_p is not None:
-        settings.min_p = number(op, "min_p", min_p, 0, 1)
-    if penalty is not None:
-        settings.penalty = _in_float32(number(op, "repetition_penalty", penalty, 0, above=True))
-        if recent_ids is None and penalty != 1:
-            raise ValueError(f"[{op}] repetition_penalty needs recent_ids, the ids to penalise.")
-
-    recent = _recent_ids(op, recent_ids, batch, id_limit, stream)
-    return Distribution(
-        logits,
-        temperature_rows(op, "temperature", temperature, batch, stream),
-        recent if settings.penalty != 1 else None,
-        _suppress_ids(op, suppress_ids, id_limit),
-        settings,
-        stream,
-    )
-
-
-def _check_logits(op: str, logits: Any) -> None:
-    if not isinstance(logits, mx.array) or logits.dtype not in LOGIT_TYPES:
-        found = logits.dtype if isinstance(logits, mx.array) else type(logits).__name__
-        raise ValueError(
-            f"[{op}] logits must be an mx.array of bfloat16, float16 or float32, not {found}."
-        )
-    if logits.ndim == 0 or logits.shape[-1] == 0:
-        raise ValueError(f"[{op}] logits must have shape [..., vocab >= 1], not {logits.shape}.")
-
-
-def _in_float32(positive: float) -> float:
-    """Keep a number and its reciprocal from rounding to zero or infinity."""
-    return min(max(positive, _SMALLEST_NORMAL), _LARGEST)
-
-
-def temperature_rows(
-    op: str, name: str, temperature: Any, batch: int, stream: StreamOrDevice
-) -> mx.array:
-    if isinstance(temperature, mx.array):
-        if temperature.shape not in ((), (1,), (batch,)):
+    @classmethod
+    def of(
+        cls,
+        op: str,
+        logits: mx.array,
+        options: Mapping[str, Any],
+        stream: StreamOrDevice,
+        *,
+        sharded: bool = False,
+    ) -> Self:
+        """Check the logits and every option. 1-D logits become one batch row."""
+        if not isinstance(logits, mx.array) or logits.dtype not in LOGIT_TYPES:
             raise ValueError(
-                f"[{op}] {name} must have one value per batch row, shape ({batch},), "
-                f"not {temperature.shape}."
+                f"[{op}] logits must be an mx.array of bfloat16, float16 or float32, "
+                f"not {describe(logits)}."
             )
-        return mx.flatten(temperature.astype(mx.float32, stream=stream), stream=stream)
-    if not (isinstance(temperature, float | int | Real) and float(temperature) >= 0):
-        raise ValueError(
-            f"[{op}] {name} must be a number >= 0 or an mx.array, not {temperature!r}."
+        if logits.ndim == 0 or logits.shape[-1] == 0:
+            raise ValueError(
+                f"[{op}] logits must have shape [..., vocab >= 1], not {logits.shape}."
+            )
+        if logits.ndim == 1:
+            logits = mx.expand_dims(logits, 0, stream=stream)
+        shape = logits.shape
+        plain = cls({"vocab": shape[-1], **OFF}, {"logits": logits}, stream)
+        return plain.changed(**checked_options(op, options, shape, stream, sharded))
+
+    @property
+    def logits(self) -> mx.array:
+        return self.arrays["logits"]
+
+    def __getitem__(self, name: str) -> Any:
+        """The array of this name, or else the number, or else None."""
+        return self.arrays[name] if name in self.arrays else self.numbers.get(name)
+
+    def is_on(self, name: str) -> bool:
+        """Whether a filter or a penalty may have an effect."""
+        return name in self.arrays or self.numbers[name] != OFF[name]
+
+    def changed(self, **values: Any) -> Self:
+        """A copy with these numbers and arrays. None takes an array away."""
+        if not values:
+            return self
+        numbers, arrays = self.numbers.copy(), self.arrays.copy()
+        for name, value in values.items():
+            if isinstance(value, mx.array):
+                arrays[name] = value
+            else:
+                numbers[name] = value
+                arrays.pop(name, None)
+        return type(self)(numbers, arrays, self.stream)
+
+    def launch(self, kernel: Kernel, fused: bool = True, **values: Any) -> Results:
+        given = self.changed(**values)
+        operands = kernel.Operands._make(map(given.arrays.get, kernel.Operands._fields))
+        numbers = given.numbers
+        settings = kernel.settings(*[numbers.get(name, 0) for name in fields_of(kernel.settings)])
+        return dispatch(kernel, operands, settings, self.stream, fused)
+
+    def edited(self) -> Self:
+        """With the masks and adjustments that the lists of ids stand for."""
+        names = ["suppressed"] if "suppress_ids" in self.arrays else []
+        if not _ADJUSTING.isdisjoint(self.arrays):
+            names += _ADJUSTMENTS
+        if not names or not self.logits.size:
+            return self
+        marks = self.launch(MARK_TOKENS)
+        return self.changed(**{name: getattr(marks, name) for name in names})
+
+    def filtered(self) -> Self:
+        """Edited, and with the cutoff of the filters."""
+        edited = self.edited()
+        if not any(map(self.is_on, FILTERS)):
+            return edited
+        found = edited.launch(FIND_CUTOFF)
+        all_valid = self.arrays.keys().isdisjoint(FILTERS)
+        return edited.changed(
+            cutoff=found.least_kept, unfiltered=None if all_valid else found.unfiltered
         )
-    return _temperature_array(float(temperature))
+
+    def unfiltered(self) -> Self:
+        """Without the cutoff again, except that a row with a bad filter stays unusable."""
+        return self.changed(cutoff=self["unfiltered"])
 
 
-@lru_cache(maxsize=64)
-def _temperature_array(temperature: float) -> mx.array:
-    finite = 0 < temperature < math.inf
-    return mx.array([_in_float32(temperature) if finite else temperature])
-
-
-def _host_ids(op: str, name: str, ids: Any, limit: int) -> tuple[int, ...]:
-    values = id_tuple(op, name, ids)
-    for value in (min(values), max(values)) if values else ():
-        if not 0 <= value < limit:
-            raise ValueError(f"[{op}] {name} holds {value}, but ids run from 0 to {limit - 1}.")
-    return values
-
-
-@lru_cache(maxsize=64)
-def _id_array(ids: tuple[int, ...], ndim: int) -> mx.array:
-    """Padded, so that lists of any length share one GPU kernel."""
-    padded = [*ids, *[-1] * (_ID_PADDING - len(ids))]
-    return mx.array(padded if ndim == 1 else [padded], mx.int32)
-
-
-def _suppress_ids(op: str, ids: TokenIds | None, limit: int) -> mx.array | None:
-    if ids is None:
-        return None
-    if isinstance(ids, mx.array):
-        if ids.size and (ids.ndim != 1 or not all_integers(ids)):
-            raise ValueError(f"[{op}] suppress_ids must be 1-D integers, not {_describe(ids)}.")
-        return ids if ids.size else None
-    values = _host_ids(op, "suppress_ids", ids, limit)
-    if len(values) >= limit and len(set(values)) == limit:
-        raise ValueError(f"[{op}] suppress_ids covers the whole vocabulary. Leave a token.")
-    return _id_array(values, 1) if values else None
-
-
-def _recent_ids(
-    op: str, ids: TokenIds | None, batch: int, limit: int, stream: StreamOrDevice
-) -> mx.array | None:
-    if ids is None:
-        return None
-    if not isinstance(ids, mx.array):
-        values = _host_ids(op, "recent_ids", ids, limit)
-        return _id_array(values, 2) if values else None
-    if ids.size == 0:
-        return None
-    if ids.ndim == 0 or ids.shape[:-1] not in ((), (1,), (batch,)) or not all_integers(ids):
-        raise ValueError(
-            f"[{op}] recent_ids must be integers of shape (n,) or ({batch}, n), "
-            f"not {_describe(ids)}."
-        )
-    return ids if ids.ndim == 2 else mx.expand_dims(ids, 0, stream=stream)
-
-
-def _describe(array: mx.array) -> str:
-    return f"{array.dtype} of shape {array.shape}"
+def shaped_like(logits: mx.array, result: mx.array, stream: StreamOrDevice) -> mx.array:
+    """Take away the batch axis that 1-D logits were given."""
+    return result.squeeze(0, stream=stream) if logits.ndim == 1 else result

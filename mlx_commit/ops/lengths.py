@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
 
-from ..backends import contract
-from ..backends.contract import StreamOrDevice
 from ..backends.dispatch import dispatch
-from ..backends.settings import Selection
-from .arguments import StopIds, all_integers, as_mask, canvas_shape, require_shape, stop_id_array
+from ..backends.streams import StreamOrDevice
+from ..contract.policy import BOUNDED_LENGTHS, PREFIX_LENGTHS, STOP_LENGTHS
+from ..contract.settings import Selection
+from .arguments import all_integers, as_mask, canvas_shape, require_shape, stop_id_rows
 
 
 def prefix_failure_commit_lengths(
@@ -28,8 +28,12 @@ def prefix_failure_commit_lengths(
         op, "valid_mask", valid_mask, canvas_shape(op, "failure_rate", failure_rate), optional=True
     )
     check_budget(op, failure_budget)
-    inputs = failure_rate, as_mask(valid_mask, stream)
-    return dispatch(contract.prefix_lengths, inputs, Selection(failure_budget), stream)[0]
+    operands = PREFIX_LENGTHS.Operands(
+        failure_rate=failure_rate, valid_mask=as_mask(valid_mask, stream)
+    )
+    found = dispatch(PREFIX_LENGTHS, operands, Selection(failure_budget), stream)
+    lengths: mx.array = found.commit_lengths
+    return lengths
 
 
 def first_committed_token_lengths(
@@ -48,12 +52,15 @@ def first_committed_token_lengths(
     batch, canvas = canvas_shape(op, "proposal", proposal)
     require_shape(op, "commit_lengths", commit_lengths, (batch,))
     require_shape(op, "positions", positions, (1, canvas), optional=True)
-    stops = required_stop_ids(op, token_id)
-    inputs = proposal, commit_lengths, stops.padded, positions
+    operands = STOP_LENGTHS.Operands(
+        token_ids=proposal,
+        lengths=commit_lengths,
+        stop_ids=required_stop_ids(op, token_id),
+        positions=positions,
+    )
     fused = all_integers(proposal, commit_lengths, positions)
-    return dispatch(contract.stop_lengths, inputs, Selection(stop_count=stops.size), stream, fused)[
-        0
-    ]
+    lengths: mx.array = dispatch(STOP_LENGTHS, operands, Selection(), stream, fused).commit_lengths
+    return lengths
 
 
 def bounded_prefix_failure_commit_lengths(
@@ -75,15 +82,18 @@ def bounded_prefix_failure_commit_lengths(
     require_shape(op, "valid_mask", valid_mask, shape, optional=True)
     require_shape(op, "positions", positions, (1, canvas), optional=True)
     check_budget(op, failure_budget)
-    stops = required_stop_ids(op, stop_token_id)
-    valid_mask = as_mask(valid_mask, stream)
-    return dispatch(
-        contract.bounded_lengths,
-        (committed_token_ids, failure_rate, remaining_lengths, stops.padded, valid_mask, positions),
-        Selection(failure_budget, stop_count=stops.size),
-        stream,
-        all_integers(committed_token_ids, remaining_lengths, positions),
-    )[0]
+    operands = BOUNDED_LENGTHS.Operands(
+        token_ids=committed_token_ids,
+        failure_rate=failure_rate,
+        remaining=remaining_lengths,
+        stop_ids=required_stop_ids(op, stop_token_id),
+        valid_mask=as_mask(valid_mask, stream),
+        positions=positions,
+    )
+    fused = all_integers(committed_token_ids, remaining_lengths, positions)
+    found = dispatch(BOUNDED_LENGTHS, operands, Selection(failure_budget), stream, fused)
+    lengths: mx.array = found.commit_lengths
+    return lengths
 
 
 def check_budget(op: str, failure_budget: float) -> None:
@@ -95,8 +105,8 @@ def listed_ids(ids: int | Iterable[int]) -> tuple[int, ...]:
     return tuple(map(int, ids)) if isinstance(ids, Iterable) else (int(ids),)
 
 
-def required_stop_ids(op: str, ids: int | Iterable[int]) -> StopIds:
+def required_stop_ids(op: str, ids: int | Iterable[int]) -> mx.array | None:
     listed = listed_ids(ids)
     if not listed:
         raise ValueError(f"[{op}] Give at least one stop token id.")
-    return stop_id_array(listed)
+    return stop_id_rows((listed,))

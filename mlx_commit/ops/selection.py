@@ -3,17 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
-from ..backends import contract
-from ..backends.contract import StreamOrDevice
 from ..backends.dispatch import dispatch
-from ..backends.settings import INT32_MAX, Selection
-from .arguments import all_integers, as_mask, canvas_shape, require_shape, stop_id_array
+from ..backends.streams import StreamOrDevice
+from ..contract.policy import COMMIT_REASONS, SELECT_LENGTHS
+from ..contract.schema import Results
+from ..contract.settings import INT32_MAX, Reason, Selection
+from .arguments import all_integers, as_mask, canvas_shape, require_shape, stop_id_rows
 from .lengths import check_budget, listed_ids, required_stop_ids
 
 JUMP_FAILURE_BUDGET = 2.0
+COMMIT_REASON_NONE = Reason.NO_COMMIT.value
+COMMIT_REASON_NORMAL = Reason.NORMAL_COMMIT.value
+COMMIT_REASON_FORCED_JUMP = Reason.FORCED_JUMP.value
+COMMIT_REASON_TERMINAL = Reason.TERMINAL_COMMIT.value
 
 
 @dataclass(frozen=True)
@@ -59,12 +65,22 @@ def select_commit_lengths(
     settings = selection_settings(
         failure_budget, JUMP_FAILURE_BUDGET, min_progress, stagnation_threshold, max_ponder_steps
     )
-    ids = sampled_token_ids, greedy_token_ids
-    rates = normal_failure_rate, jump_failure_rate, previous_failure_rate
-    rows = ponder_steps, stagnation_steps, remaining_lengths, active_rows
-    return MLXCommitPolicyDecision(
-        *apply_selection(ids, rates, rows, valid_mask, stop_token_id, settings, stream)
+    decision = apply_selection(
+        settings,
+        stream,
+        sampled_ids=sampled_token_ids,
+        greedy_ids=greedy_token_ids,
+        normal_failure=normal_failure_rate,
+        jump_failure=jump_failure_rate,
+        previous_failure=previous_failure_rate,
+        ponder=ponder_steps,
+        stagnation=stagnation_steps,
+        stop_ids=stop_token_id,
+        remaining=remaining_lengths,
+        active=active_rows,
+        valid_mask=valid_mask,
     )
+    return MLXCommitPolicyDecision(*decision)
 
 
 def selection_settings(
@@ -85,38 +101,32 @@ def _step_limit(steps: float) -> int:
     return math.ceil(max(min(steps, INT32_MAX), -INT32_MAX))
 
 
-def apply_selection(
-    ids: tuple[mx.array, mx.array],
-    rates: tuple[mx.array, mx.array, mx.array],
-    rows: tuple[mx.array, mx.array, mx.array, mx.array],
-    valid_mask: mx.array | None,
-    stop_token_id: int | Sequence[int],
-    settings: Selection,
-    stream: StreamOrDevice,
-) -> list[mx.array]:
-    """The part of the selection that the Mk1 policy shares. Sets ``settings.stop_count``."""
-    op = "select_commit_lengths"
-    ponder, stagnation, remaining, active = rows
-    shape = canvas_shape(op, "sampled_token_ids", ids[0])
-    require_shape(op, "greedy_token_ids", ids[1], shape)
-    require_shape(op, "normal_failure_rate", rates[0], shape)
-    require_shape(op, "jump_failure_rate", rates[1], shape)
-    require_shape(op, "previous_failure_rate", rates[2], shape)
-    require_shape(op, "valid_mask", valid_mask, shape, optional=True)
-    require_shape(op, "ponder_steps", ponder, shape[:1])
-    require_shape(op, "stagnation_steps", stagnation, shape[:1])
-    require_shape(op, "remaining_lengths", remaining, shape[:1])
-    require_shape(op, "active_rows", active, shape[:1])
-    stops = required_stop_ids(op, stop_token_id)
-    settings.stop_count = stops.size
+def apply_selection(settings: Selection, stream: StreamOrDevice, **arrays: Any) -> Results:
+    """The part of the selection that the Mk1 policy shares, on the kernel's operands."""
+    op, given = "select_commit_lengths", SELECT_LENGTHS.Operands(**arrays)
+    shape = canvas_shape(op, "sampled_token_ids", given.sampled_ids)
+    require_shape(op, "greedy_token_ids", given.greedy_ids, shape)
+    require_shape(op, "normal_failure_rate", given.normal_failure, shape)
+    require_shape(op, "jump_failure_rate", given.jump_failure, shape)
+    require_shape(op, "previous_failure_rate", given.previous_failure, shape)
+    require_shape(op, "valid_mask", given.valid_mask, shape, optional=True)
+    require_shape(op, "ponder_steps", given.ponder, shape[:1])
+    require_shape(op, "stagnation_steps", given.stagnation, shape[:1])
+    require_shape(op, "remaining_lengths", given.remaining, shape[:1])
+    require_shape(op, "active_rows", given.active, shape[:1])
 
-    masks = as_mask(active, stream), as_mask(valid_mask, stream)
-    inputs = *ids, *rates, ponder, stagnation, stops.padded, remaining, *masks
-    fused = all_integers(*ids, ponder, stagnation, remaining)
-    outputs = list(dispatch(contract.select_lengths, inputs, settings, stream, fused))
-    if active.dtype != mx.bool_:  # jump_rows takes the dtype of active_rows.
-        outputs[3] = outputs[3].astype(active.dtype, stream=stream)
-    return outputs
+    operands = given._replace(
+        stop_ids=required_stop_ids(op, given.stop_ids),
+        active=as_mask(given.active, stream),
+        valid_mask=as_mask(given.valid_mask, stream),
+    )
+    fused = all_integers(
+        given.sampled_ids, given.greedy_ids, given.ponder, given.stagnation, given.remaining
+    )
+    found = dispatch(SELECT_LENGTHS, operands, settings, stream, fused)
+    if given.active.dtype == mx.bool_:
+        return found
+    return found._replace(jump_rows=found.jump_rows.astype(given.active.dtype, stream=stream))
 
 
 def infer_commit_reason(
@@ -128,8 +138,8 @@ def infer_commit_reason(
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """A ``COMMIT_REASON_*`` code for each row, as int32. A terminal token outranks a jump."""
-    stops = stop_id_array(() if terminal_token_ids is None else listed_ids(terminal_token_ids))
-    token_ids = commit_token_ids if stops.size else None
+    stop_ids = stop_id_rows((() if terminal_token_ids is None else listed_ids(terminal_token_ids),))
+    token_ids = None if stop_ids is None else commit_token_ids
     rows = commit_lengths.shape
     fused = (
         len(rows) == 1
@@ -137,6 +147,11 @@ def infer_commit_reason(
         and (jump_rows is None or jump_rows.shape == rows)
         and (token_ids is None or (token_ids.shape[:-1] == rows and token_ids.size > 0))
     )
-    inputs = commit_lengths, stops.padded, as_mask(jump_rows, stream), token_ids
-    settings = Selection(stop_count=stops.size)
-    return dispatch(contract.commit_reasons, inputs, settings, stream, fused)[0]
+    operands = COMMIT_REASONS.Operands(
+        lengths=commit_lengths,
+        stop_ids=stop_ids,
+        jump_rows=as_mask(jump_rows, stream),
+        token_ids=token_ids,
+    )
+    reasons: mx.array = dispatch(COMMIT_REASONS, operands, Selection(), stream, fused).reasons
+    return reasons

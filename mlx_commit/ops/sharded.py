@@ -1,68 +1,125 @@
-"""``token_stats`` over a vocabulary that is sharded across the ranks of a group.
+"""Ops over a vocabulary that is sharded across the ranks of a group.
 
-Each rank describes and samples its own shard. The ranks exchange seven numbers per position,
-and each merges them in the same way, so all get the same result.
+Each rank describes its own shard. The ranks exchange a few numbers per position, and each merges
+them in the same way, so all get the same result. Exchanges must run in the same order on every
+rank, so each depends on the one before.
 """
 
 import math
-from dataclasses import replace
+from typing import NamedTuple, Self
 
 import mlx.core as mx
 
+from ..backends.fallback.by_row import Setting, and_within, per_position
 from ..backends.fallback.filters import min_p_cutoff
-from ..backends.fallback.scores import capped, per_position, scoring_temperature
+from ..backends.fallback.scores import capped, scoring_temperature
 from ..backends.fallback.softmax import race_times
 from ..backends.streams import on_stream
-from .distribution import Distribution, Filtered
+from ..contract.logits import TOKEN_STATS
+from ..contract.schema import Results
+from ..contract.settings import Size
+from .distribution import Distribution
+from .drawing import Draw
 
 
-def check_filters(top_k: int | None, top_p: float | None) -> None:
-    for name, is_on in (("top_k", top_k), ("top_p", top_p is not None and top_p < 1)):
-        if is_on:
+def check_filters(op: str, shard: Distribution) -> None:
+    for name in ("top_k", "top_p"):
+        if shard.is_on(name):
             raise ValueError(
-                f"[token_stats] {name} ranks the whole vocabulary, so it cannot be used with "
+                f"[{op}] {name} ranks the whole vocabulary, so it cannot be used with "
                 "group. Use min_p, or gather the logits first."
             )
 
 
-def token_stats(
-    shard: Distribution,
-    keys: mx.array | None,
-    token_ids: mx.array | None,
-    score_temperature: mx.array | None,
-    group: mx.distributed.Group,
-) -> list[mx.array]:
-    with on_stream(shard.stream):
-        shape = shard.logits.shape[:-1]
-        positions = math.prod(shape)
-        sizes = mx.distributed.all_gather(mx.array([shard.settings.vocab]), group=group)
-        first_id = sizes[: group.rank()].sum()
+class Shard(NamedTuple):
+    """This rank's part of a distribution, with local ids and with the whole one's cutoff."""
 
-        def local(ids: mx.array | None) -> mx.array | None:
-            return None if ids is None else ids.astype(mx.int32) - first_id
+    source: Distribution
+    first_id: mx.array
+    group: mx.distributed.Group
 
-        shard = replace(
-            shard, recent_ids=local(shard.recent_ids), suppress_ids=local(shard.suppress_ids)
+    @classmethod
+    def of(cls, source: Distribution, group: mx.distributed.Group) -> Self:
+        vocab = source.logits.shape[-1]
+        sizes = mx.distributed.all_gather(mx.array([vocab]), group=group)
+        shard = cls(source, sizes[: group.rank()].sum(), group)
+        lists = "suppress_ids", "recent_ids", "bias_ids"
+        local = {name: shard.local(source[name]) for name in lists}
+        if (allowed := source["allowed"]) is not None:
+            local["allowed"] = _bits_from(allowed, shard.first_id, vocab)
+        shard = shard._replace(source=source.changed(**local).edited())
+        return shard._replace(source=shard._filtered())
+
+    def local(self, ids: mx.array | None) -> mx.array | None:
+        return None if ids is None else ids.astype(mx.int64) - self.first_id
+
+    def exchange(self, **fields: mx.array) -> dict[str, mx.array]:
+        """Every rank's 32-bit arrays of one shape, each with the ranks as a new last axis."""
+        # As integers, since a GPU may flush a float whose bits are a small id to zero.
+        words = mx.stack([mx.stop_gradient(x).view(mx.uint32) for x in fields.values()])
+        message = mx.depends(words, self.first_id)
+        assert isinstance(message, mx.array)
+        gathered = mx.moveaxis(mx.distributed.all_gather(message[None], group=self.group), 0, -1)
+        return {name: gathered[i].view(x.dtype) for i, (name, x) in enumerate(fields.items())}
+
+    def setting(self, name: str) -> Setting:
+        """A number, or ``[positions or 1, 1]``."""
+        return per_position(self.source[name], math.prod(self.source.logits.shape[:-1]))
+
+    def _filtered(self) -> Distribution:
+        source = self.source
+        if not source.is_on("min_p"):
+            return source
+        peak = source.launch(TOKEN_STATS).peak
+        best = self.exchange(peak=peak.flatten())["peak"].max(axis=1, keepdims=True)
+        temperature, min_p = scoring_temperature(self.setting("temperature")), self.setting("min_p")
+        cutoff = min_p_cutoff(min_p, best, temperature, source["softcap"])
+        unfiltered = mx.where(
+            and_within(True, min_p, 0, 1), mx.full(best.shape, -math.inf), math.nan
         )
-        draw_keys, race_keys = (None, None) if keys is None else _own_keys(keys, group)
-        filtered = _filtered(shard, first_id, group)
-        drawn, scored = shard.statistics(filtered, draw_keys, local(token_ids), score_temperature)
+        return source.changed(
+            cutoff=mx.maximum(cutoff, unfiltered).reshape(peak.shape),
+            unfiltered=unfiltered.reshape(peak.shape),
+        )
+
+
+def _bits_from(mask: mx.array, first_id: mx.array, count: int) -> mx.array:
+    """The words of a mask that begins at the token ``first_id``."""
+    places = first_id // Size.MASK_WORD + mx.arange(-(-count // Size.MASK_WORD) + 1)
+    words = mx.where(places < mask.shape[-1], mask[..., mx.minimum(places, mask.shape[-1] - 1)], 0)
+    pairs = words[..., :-1].astype(mx.uint64) | words[..., 1:].astype(mx.uint64) << 32
+    return (pairs >> (first_id % Size.MASK_WORD).astype(mx.uint64)).astype(mx.uint32)
+
+
+def token_stats(source: Distribution, draw: Draw, group: mx.distributed.Group) -> Results:
+    with on_stream(source.stream):
+        shape = source.logits.shape[:-1]
+        positions = math.prod(shape)
+        shard = Shard.of(source, group)
+        keys, race_keys = (None, None) if draw.keys is None else _own_keys(draw.keys, group)
+        own_draw = draw._replace(keys=keys, token_ids=shard.local(draw.token_ids))
+        drawn, scored = own_draw.statistics(shard.source)
 
         # A shard's time in the race for the draw; _merge scales it from its peak to the global one.
         time = mx.ones(shape)
         if race_keys is not None:
-            time = race_times(race_keys, positions, 1).reshape(shape) * drawn[3]
-        sampled_ids, sampled_confidence, greedy_ids, greedy_confidence, entropy, _, peak = scored
-        ids = [(x + first_id).view(mx.float32) for x in (sampled_ids, greedy_ids)]
-        message = mx.stack([*ids, sampled_confidence, greedy_confidence, entropy, peak, time])
-        messages = mx.distributed.all_gather(message.reshape(1, 7, positions), group=group)
+            first_position = source["first_position"] or 0
+            times = race_times(race_keys, positions, 1, first_position).reshape(shape)
+            # A shard that the filters leave nothing of never wins.
+            time = mx.where(mx.isnan(drawn.entropy), math.inf, times * drawn.greedy_confidence)
+        fields = scored._asdict() | {
+            "sampled_ids": scored.sampled_ids + shard.first_id,
+            "greedy_ids": scored.greedy_ids + shard.first_id,
+            "time": time,
+        }
+        del fields["log_normalizer"]
+        shards = shard.exchange(**{name: x.flatten() for name, x in fields.items()})
 
-        drawn_at = per_position(shard.temperature, positions)
-        scored_at = drawn_at
-        if score_temperature is not None:
-            scored_at = per_position(score_temperature, positions)
-        outputs = _merge(messages, drawn_at, scored_at, shard.settings.softcap, token_ids)
-        return [x.reshape(shape) for x in outputs]
+        drawn_at = scored_at = shard.setting("temperature")
+        if draw.score_temperature is not None:
+            scored_at = per_position(draw.score_temperature, positions)
+        merged = _merge(shards, drawn_at, scored_at, source["softcap"], draw.token_ids)
+        return TOKEN_STATS.Results(**{name: x.reshape(shape) for name, x in merged.items()})
 
 
 def _own_keys(keys: mx.array, group: mx.distributed.Group) -> tuple[mx.array, mx.array]:
@@ -71,56 +128,58 @@ def _own_keys(keys: mx.array, group: mx.distributed.Group) -> tuple[mx.array, mx
     return split[:, 2 * group.rank()], split[:, 2 * group.rank() + 1]
 
 
-def _filtered(shard: Distribution, first_id: mx.array, group: mx.distributed.Group) -> Filtered:
-    inputs = shard.logits, shard.temperature, shard.marks()
-    if not shard.settings.min_p:
-        return *inputs, None
-    peak = shard.statistics((*inputs, None), None, None, None)[0][-1]
-    # Exchanges must run in the same order on every rank, so each depends on the one before.
-    peaks = mx.distributed.all_gather(mx.depends(peak, first_id).reshape(1, -1, 1), group=group)
-    temperature = scoring_temperature(per_position(shard.temperature, peak.size))
-    return *inputs, min_p_cutoff(shard.settings, peaks.max(axis=0), temperature).reshape(peak.shape)
+class Masses:
+    """How the mass is shared among shards. Arrays are ``[positions, ranks or 1]``."""
+
+    def __init__(
+        self, peak: mx.array, greedy_confidence: mx.array, temperature: Setting, softcap: float
+    ) -> None:
+        self.is_empty = mx.equal(peak, -math.inf)
+        self.peak = peak.max(axis=1, keepdims=True)
+        self.best = capped(self.peak, softcap)
+        self._gap = capped(peak, softcap) - self.best
+        # A shard's greedy confidence is one over its mass, in units of its own peak's weight.
+        mass = mx.where(self.is_empty, 0, self.peak_weight(temperature) / greedy_confidence)
+        total = mass.sum(axis=1, keepdims=True)
+        self.total = mx.where(total > 0, total, math.nan)
+        self.share = mass / self.total
+
+    def peak_weight(self, temperature: Setting) -> mx.array:
+        return mx.exp(self._gap / scoring_temperature(temperature))
 
 
 def _merge(
-    messages: mx.array,
-    draw_temperature: mx.array,
-    score_temperature: mx.array,
+    shards: dict[str, mx.array],
+    draw_temperature: Setting,
+    score_temperature: Setting,
     softcap: float,
     token_ids: mx.array | None,
-) -> list[mx.array]:
-    fields = messages.transpose(1, 2, 0)  # each [positions, ranks]
-    sampled_ids, greedy_ids, sampled_confidence, greedy_confidence, entropy, peak, time = fields
-    is_empty = mx.equal(peak, -math.inf)
-    best = capped(peak.max(axis=1, keepdims=True), softcap)
-
-    def peak_weight(temperature: mx.array) -> mx.array:
-        return mx.exp((capped(peak, softcap) - best) / scoring_temperature(temperature))
+) -> dict[str, mx.array]:
+    masses = Masses(shards["peak"], shards["greedy_confidence"], score_temperature, softcap)
+    share = masses.share
 
     def pick(values: mx.array, rank: mx.array) -> mx.array:
         return mx.take_along_axis(values, rank, axis=1)
 
-    # A shard's greedy confidence is one over its mass, in units of its own peak's weight.
-    mass = mx.where(is_empty, 0, peak_weight(score_temperature) / greedy_confidence)
-    total = mass.sum(axis=1, keepdims=True)
-    total = mx.where(total > 0, total, math.nan)
-    share = mass / total
-    entropy = mx.where(mx.equal(share, 0), 0, share * (entropy - mx.log(share)))
+    entropy = mx.where(mx.equal(share, 0), 0, share * (shards["entropy"] - mx.log(share)))
     # Formed so that a sampled greedy token gets exactly the greedy confidence.
-    weight = peak_weight(score_temperature) * (sampled_confidence / greedy_confidence)
-    confidence = mx.where(is_empty, 0, weight) / total
+    odds = shards["sampled_confidence"] / shards["greedy_confidence"]
+    weight = mx.where(masses.is_empty, 0, masses.peak_weight(score_temperature) * odds)
+    confidence = weight / masses.total
 
-    greedy_rank = mx.argmax(peak, axis=1, keepdims=True)
+    greedy_rank = mx.argmax(shards["peak"], axis=1, keepdims=True)
     if token_ids is None:
-        speed = mx.where(is_empty, 0, peak_weight(draw_temperature) / time)
+        speed = mx.where(masses.is_empty, 0, masses.peak_weight(draw_temperature) / shards["time"])
         rank = mx.where(draw_temperature > 0, mx.argmax(speed, axis=1, keepdims=True), greedy_rank)
-        sampled = pick(sampled_ids, rank).view(mx.int32), pick(confidence, rank)
-    else:  # Only the shard that holds a token gives it any confidence.
-        sampled = token_ids.astype(mx.int32), confidence.sum(axis=1)
-    return [
-        *sampled,
-        pick(greedy_ids, greedy_rank).view(mx.int32),
-        1 / total,
-        entropy.sum(axis=1),
-        best / scoring_temperature(score_temperature) + mx.log(total),
-    ]
+        token_ids, confidence = pick(shards["sampled_ids"], rank), pick(confidence, rank)
+    return {
+        "sampled_ids": token_ids.astype(mx.int32),
+        # Of given tokens, only the shard that holds one gives it any confidence.
+        "sampled_confidence": confidence.sum(axis=1),
+        "greedy_ids": pick(shards["greedy_ids"], greedy_rank),
+        "greedy_confidence": 1 / masses.total,
+        "entropy": entropy.sum(axis=1),
+        "log_normalizer": masses.best / scoring_temperature(score_temperature)
+        + mx.log(masses.total),
+        "peak": masses.peak,
+    }

@@ -1,25 +1,24 @@
 """A whole step of the failure-budget policy in one launch."""
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Self
 
 import mlx.core as mx
 
-from ..backends import contract
-from ..backends.contract import Inputs, StreamOrDevice
 from ..backends.dispatch import dispatch
-from ..backends.native import signature
-from ..backends.settings import Step
-from .arguments import all_integers, as_mask, canvas_shape, integer, require_shape, stop_id_array
+from ..backends.signatures import is_ordinary
+from ..backends.streams import StreamOrDevice
+from ..contract.policy import COMMIT_STEP, record_words
+from ..contract.schema import Operands
+from ..contract.settings import Policy
+from .arguments import all_integers, as_mask, canvas_shape, integer, require_shape, stop_id_rows
 from .confidence import confidence_settings, is_fusable
 from .policy import CommitPolicy
 from .selection import selection_settings
 from .stats import TokenStats
 
 _OP = "commit_step"
-_MOST_REMEMBERED = 1024
-_ordinary: set[Hashable] = set()
 
 
 class CommitState(NamedTuple):
@@ -51,7 +50,7 @@ class CommitDecision(NamedTuple):
 def commit_step(
     stats: TokenStats,
     state: CommitState,
-    policy: CommitPolicy,
+    policy: CommitPolicy | Sequence[CommitPolicy],
     *,
     remaining_lengths: mx.array | None = None,
     active_rows: mx.array | None = None,
@@ -65,7 +64,7 @@ def commit_step(
     Args:
         stats: From :func:`token_stats`, each field ``[batch, canvas]``.
         state: From :meth:`CommitState.initial` or the previous step.
-        policy: Under ``mx.compile``, close over it.
+        policy: One for all rows, or a list with one for each. Under ``mx.compile``, close over it.
         remaining_lengths: The most that each row may still commit, ``[batch]``.
         active_rows: The rows that may commit, ``[batch]``.
         valid_mask: The positions that may be committed, ``[batch, canvas]``.
@@ -76,28 +75,40 @@ def commit_step(
     try:
         sampled_ids, sampled_confidence, greedy_ids, greedy_confidence, entropy, _ = stats
         failure_rate, ponder, stagnation = state
-        settings, stop_ids, fused = _prepare(policy)
     except (TypeError, ValueError):
         _require_kind("stats", stats, TokenStats)
         _require_kind("state", state, CommitState)
-        _require_kind("policy", policy, CommitPolicy)
         raise
-    inputs = (
-        sampled_ids, greedy_ids, sampled_confidence, greedy_confidence, entropy,
-        failure_rate, ponder, stagnation, stop_ids, remaining_lengths, active_rows, valid_mask,
-    )  # fmt: skip
-    # Checking costs as much as the launch, so inputs like those of an earlier step skip it.
-    if (key := signature(inputs)) not in _ordinary:
-        integers = _check(inputs)
-        masks = as_mask(active_rows, stream), as_mask(valid_mask, stream)
-        if integers and masks[0] is active_rows and masks[1] is valid_mask:
-            if len(_ordinary) >= _MOST_REMEMBERED:
-                _ordinary.clear()
-            _ordinary.add(key)
-        inputs, fused = (*inputs[:-2], *masks), fused and integers
-    outputs = dispatch(contract.commit_step, inputs, settings, stream, fused)
-    next_state = outputs[7], outputs[4], outputs[5]
-    return CommitDecision._make(outputs[:7]), CommitState._make(next_state)
+    prepared = _prepared(policy if isinstance(policy, CommitPolicy) else _listed(policy, stats))
+    operands = COMMIT_STEP.Operands(
+        sampled_ids=sampled_ids,
+        greedy_ids=greedy_ids,
+        sampled_confidence=sampled_confidence,
+        greedy_confidence=greedy_confidence,
+        entropy=entropy,
+        previous_failure=failure_rate,
+        ponder=ponder,
+        stagnation=stagnation,
+        stop_ids=prepared.stop_ids,
+        remaining=remaining_lengths,
+        active=active_rows,
+        valid_mask=valid_mask,
+        row_settings=prepared.row_settings,
+    )
+    fused = prepared.fusable
+    # The native check is quick. The one in Python names a fault, or converts an unusual form.
+    if not is_ordinary(COMMIT_STEP, operands):
+        operands = _checked(operands, stream)
+        fused = fused and all_integers(
+            sampled_ids, greedy_ids, ponder, stagnation, remaining_lengths
+        )
+    found = dispatch(COMMIT_STEP, operands, prepared.settings, stream, fused)
+    counters = found.next_ponder, found.next_stagnation
+    commit = found.normal_lengths, found.commit_lengths, found.commit_ids, found.jump_rows
+    return (
+        CommitDecision(*commit, *counters, found.reasons),
+        CommitState(found.next_failure, *counters),
+    )
 
 
 def _require_kind(name: str, value: object, kind: type) -> None:
@@ -105,28 +116,59 @@ def _require_kind(name: str, value: object, kind: type) -> None:
         raise ValueError(f"[{_OP}] {name} must be a {kind.__name__}, not {type(value).__name__}.")
 
 
-def _check(inputs: Inputs) -> bool:
-    """Check the shapes, and return whether ids, counters and lengths are all integers."""
-    sampled_ids, greedy_ids, sampled_confidence, greedy_confidence, entropy = inputs[:5]
-    failure_rate, ponder, stagnation, _, remaining, active, valid_mask = inputs[5:]
-    shape = canvas_shape(_OP, "stats.sampled_ids", sampled_ids)
+def _checked(given: Operands, stream: StreamOrDevice) -> Operands:
+    shape = canvas_shape(_OP, "stats.sampled_ids", given.sampled_ids)
     rows = shape[:1]
-    require_shape(_OP, "stats.sampled_confidence", sampled_confidence, shape)
-    require_shape(_OP, "stats.greedy_ids", greedy_ids, shape)
-    require_shape(_OP, "stats.greedy_confidence", greedy_confidence, shape)
-    require_shape(_OP, "stats.entropy", entropy, shape)
-    require_shape(_OP, "state.failure_rate", failure_rate, shape)
-    require_shape(_OP, "state.ponder_steps", ponder, rows)
-    require_shape(_OP, "state.stagnation_steps", stagnation, rows)
-    require_shape(_OP, "remaining_lengths", remaining, rows, optional=True)
-    require_shape(_OP, "active_rows", active, rows, optional=True)
-    require_shape(_OP, "valid_mask", valid_mask, shape, optional=True)
-    return all_integers(sampled_ids, greedy_ids, ponder, stagnation, remaining)
+    require_shape(_OP, "stats.sampled_confidence", given.sampled_confidence, shape)
+    require_shape(_OP, "stats.greedy_ids", given.greedy_ids, shape)
+    require_shape(_OP, "stats.greedy_confidence", given.greedy_confidence, shape)
+    require_shape(_OP, "stats.entropy", given.entropy, shape)
+    require_shape(_OP, "state.failure_rate", given.previous_failure, shape)
+    require_shape(_OP, "state.ponder_steps", given.ponder, rows)
+    require_shape(_OP, "state.stagnation_steps", given.stagnation, rows)
+    require_shape(_OP, "remaining_lengths", given.remaining, rows, optional=True)
+    require_shape(_OP, "active_rows", given.active, rows, optional=True)
+    require_shape(_OP, "valid_mask", given.valid_mask, shape, optional=True)
+    return given._replace(
+        active=as_mask(given.active, stream), valid_mask=as_mask(given.valid_mask, stream)
+    )
+
+
+def _listed(policy: object, stats: TokenStats) -> tuple[CommitPolicy, ...]:
+    policies = tuple(policy) if isinstance(policy, list | tuple) else (policy,)
+    for each in policies:
+        _require_kind("policy", each, CommitPolicy)
+    batch, _ = canvas_shape(_OP, "stats.sampled_ids", TokenStats(*stats).sampled_ids)
+    if len(policies) != batch:
+        raise ValueError(
+            f"[{_OP}] policy must be one CommitPolicy, or a list with one for each of the {batch} "
+            f"rows, not {len(policies)}."
+        )
+    return policies or (CommitPolicy(),)
+
+
+class _Prepared(NamedTuple):
+    settings: Policy
+    row_settings: mx.array | None
+    stop_ids: mx.array | None
+    fusable: bool
 
 
 @lru_cache(maxsize=256)
-def _prepare(policy: CommitPolicy) -> tuple[Step, mx.array, bool]:
-    _require_kind("policy", policy, CommitPolicy)
+def _prepared(policy: CommitPolicy | tuple[CommitPolicy, ...]) -> _Prepared:
+    policies = policy if isinstance(policy, tuple) else (policy,)
+    records = [*map(_record, policies)]
+    stop_ids = stop_id_rows(tuple(policy.stop_token_ids for policy in policies))
+    fusable = all(is_fusable(record.confidence) for record in records)
+    if len(records) == 1:
+        return _Prepared(records[0], None, stop_ids, fusable)
+    return _Prepared(
+        Policy(), mx.array([*map(record_words, records)], mx.uint32), stop_ids, fusable
+    )
+
+
+@lru_cache(maxsize=1024)
+def _record(policy: CommitPolicy) -> Policy:
     confidence = confidence_settings(
         policy.eps,
         policy.entropy_weight,
@@ -144,5 +186,4 @@ def _prepare(policy: CommitPolicy) -> tuple[Step, mx.array, bool]:
         policy.stagnation_threshold,
         policy.max_ponder_steps,
     )
-    stop_ids, selection.stop_count = stop_id_array(policy.stop_token_ids)
-    return Step(confidence, selection), stop_ids, is_fusable(confidence)
+    return Policy(confidence, selection)

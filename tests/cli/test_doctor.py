@@ -6,7 +6,8 @@ import pytest
 
 from mlx_commit.backends import cpu, native
 from mlx_commit.backends.choice import BACKENDS, ENVIRONMENT_VARIABLE
-from mlx_commit.backends.contract import KERNELS
+from mlx_commit.backends.rebuilding import remedy
+from mlx_commit.contract import KERNELS
 from tests.cli.running import run
 
 
@@ -53,7 +54,7 @@ def test_a_stale_primitive_is_explained_once(capsys, monkeypatch):
     status, out, err = run(capsys, "doctor")
     assert (status, err) == (0, "")
     assert "They run eagerly" in out and "it is stale." in out
-    assert out.count(native.remedy()) == 1
+    assert out.count(remedy()) == 1
 
 
 def test_missing_kernels_are_explained(capsys, monkeypatch):
@@ -62,7 +63,7 @@ def test_missing_kernels_are_explained(capsys, monkeypatch):
     status, out, _ = run(capsys, "doctor")
     assert status == 0
     assert "Active backend: fallback" in out and "not cpu: no compiler." in out
-    assert native.remedy() in out and "none can run" in out
+    assert remedy() in out and "none can run" in out
 
 
 def test_a_forced_backend_is_the_reason_for_the_others(capsys, monkeypatch):

@@ -58,11 +58,11 @@ class Running:
         """For calls under compile, vmap or grad, which the eager path leaves to the fallback."""
         return self.rare_form(self.eager)
 
-    def fall_back(self, kernel, inputs, *arguments):
-        if self.fused and inputs[0].size and not self._may_fall_back:
+    def fall_back(self, kernel, operands, *arguments):
+        if self.fused and not kernel.is_empty(operands) and not self._may_fall_back:
             pytest.fail(f"The fallback served {kernel.name} in place of {self.label}.")
         self.launches.append(kernel.name)
-        return fallback.launch(kernel, inputs, *arguments)
+        return fallback.launch(kernel, operands, *arguments)
 
     def counting(self, launch):
         def counted(kernel, *arguments):

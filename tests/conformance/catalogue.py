@@ -118,6 +118,24 @@ def _filtered_stats(logits, temperature, key, recent_ids, **options):
     return _token_stats(logits, temperature, key, top_k=20, top_p=0.9, **edits, **options)
 
 
+def _request(batch, width, seed):
+    logits, temperature, keys, ids = _logits(4)(batch, width, seed)
+    allowed = mx.concatenate([keys, ~keys], axis=1)
+    return [logits, keys, ids, temperature / 2, (temperature * 20).astype(mx.int32), allowed]
+
+
+def _by_row(logits, key, ids, share, count, allowed, **options):
+    return mlx_commit.token_stats(
+        logits,
+        key=key,
+        allowed=allowed,
+        suppress_ids=ids,
+        top_k=count,
+        top_p=share,
+        **options,
+    )
+
+
 def _tempered(function):
     return lambda logits, temperature, **options: function(
         logits, temperature=temperature, **options
@@ -147,11 +165,15 @@ OPS = {
     "token_stats": Op(_token_stats, _logits(3)),
     # One launch for the marks and one for the cutoff come first.
     "filtered_stats": Op(_filtered_stats, _logits(4), launches=3),
+    "by_row": Op(_by_row, _request, launches=3),
     "probabilities": Op(_tempered(mlx_commit.token_probabilities), _logits(2)),
     "margin": Op(_tempered(mlx_commit.top_two_margin), _logits(2)),
     "threshold": Op(_rule(mlx_commit.Threshold(0.99)), _scores),
     "top_k": Op(_rule(mlx_commit.TopK(3)), _scores),
     "draft_match": Op(_rule(mlx_commit.DraftMatch(STOP_IDS)), _drafts),
 }
+
+# Each backend draws in its own way.
+DRAWING_OPS = {"token_stats", "filtered_stats", "by_row"}
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)

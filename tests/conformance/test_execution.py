@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 # Nodes that only describe memory or carry a transform's rules.
 BOOKKEEPING = {
     "Broadcast",
+    "Contiguous",  # which shares the memory of an array that is contiguous already
     "CustomTransforms",
     "ExpandDims",
     "Flatten",
@@ -27,7 +28,7 @@ BOOKKEEPING = {
     "Squeeze",
     "StopGradient",
 }
-SOFTMAX_OPS = ("token_stats", "filtered_stats", "probabilities", "margin")
+SOFTMAX_OPS = ("token_stats", "filtered_stats", "by_row", "probabilities", "margin")
 
 
 @each_op

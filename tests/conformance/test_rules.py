@@ -46,6 +46,7 @@ RULES = [
     DraftMatch(),
     DraftMatch(stop_token_ids=(0, 7), max_length=290),
 ]
+MAY_ACCEPT_NOTHING = [TopK(0), Threshold(0.99, at_least_one=False)]
 SCORE_RULES = [rule for rule in RULES if not isinstance(rule, DraftMatch)]
 
 
@@ -72,7 +73,8 @@ def check(rule, proposal, candidates=None):
     mask = np.ones(accepted.shape, bool) if candidates is None else to_numpy(candidates)
     inputs = [to_numpy(getattr(proposal, name)) for name in rule.needs]
     assert_values(accepted, ORACLES[type(rule)](*inputs, mask, **asdict(rule)), name=repr(rule))
-    assert accepted.any(axis=1).tolist() == mask.any(axis=1).tolist()
+    if rule not in MAY_ACCEPT_NOTHING:
+        assert accepted.any(axis=1).tolist() == mask.any(axis=1).tolist()
 
 
 def accepted_in(rule, row, candidates=None):
@@ -163,3 +165,8 @@ def test_nothing_to_accept(shape):
     ids, scores = mx.zeros(shape, mx.int32), mx.zeros(shape)
     for rule in RULES:
         assert_same(rule(Proposal(ids, scores, scores, scores, ids)), mx.zeros(shape, mx.bool_))
+
+
+@pytest.mark.parametrize("rule", MAY_ACCEPT_NOTHING, ids=repr)
+def test_rules_that_may_accept_nothing(rule):
+    check(rule, *random_proposal(40, 33))

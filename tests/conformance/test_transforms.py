@@ -10,8 +10,8 @@ from tests.oracle.softmax import distribution
 
 from .arrays import INF, assert_same, assert_values, to_mlx, to_numpy
 from .canvases import random_step
-from .catalogue import OPS, each_op
-from .logits import varied_logits
+from .catalogue import DRAWING_OPS, OPS, each_op
+from .logits import assert_describes, expected_for, varied_logits
 
 
 @pytest.fixture(autouse=True)
@@ -20,15 +20,8 @@ def _traced(backend):
         yield
 
 
-@pytest.fixture
-def untransformed(backend):
-    """Calls a function on the backend that serves under a transform, so that draws compare."""
-
-    def call(function, *arrays, **options):
-        with mlx_commit.use_backend("fallback" if backend.eager else backend.name):
-            return function(*arrays, **options)
-
-    return call
+# Under a transform the eager path gives way to the fallback, and would only be compared with that.
+own_rules = pytest.mark.only_on("fallback", "native", "simulated", "gpu")
 
 
 def assert_alike(result, expected):
@@ -50,12 +43,30 @@ def test_compile(op):
 
 
 @each_op
-@pytest.mark.only_on("fallback", "eager")
-def test_tracing_pure_mlx(op, untransformed, tmp_path):
+@pytest.mark.only_on("fallback")
+def test_tracing_pure_mlx(op, tmp_path):
     # Exporting traces as mx.compile does, but spares a C++ build for each fused expression.
     path, inputs = str(tmp_path / "op.mlxfn"), op.inputs(seed=1)
     mx.export_function(path, lambda *arrays: op(*arrays), *op.inputs())
-    assert_alike(mx.import_function(path)(*inputs), untransformed(op, *inputs))
+    assert_alike(mx.import_function(path)(*inputs), op(*inputs))
+
+
+@pytest.mark.parametrize("name", sorted(OPS.keys() - DRAWING_OPS))
+@pytest.mark.only_on("eager")
+def test_pure_mlx_under_vmap_agrees_with_the_native_kernels(backend, name):
+    op = OPS[name]
+    cases = [op.inputs(seed) for seed in range(3)]
+    with backend.rare_form(False):
+        expected = stacked(op(*inputs) for inputs in cases)
+    assert_same(mx.vmap(op)(*stacked(cases)), expected, atol=4e-5)
+
+
+@pytest.mark.only_on("fallback", "eager")
+def test_pure_mlx_under_vmap_describes_its_draws_as_the_oracle_does():
+    logits, options = varied_logits(77).reshape(3, 4, 77), {"top_k": 9, "suppress_ids": [76]}
+    keys = mx.random.split(mx.random.key(0), 3)
+    stats = mx.vmap(lambda x, key: list(token_stats(x, key=key, **options)))(logits, keys)
+    assert_describes(mlx_commit.TokenStats(*stats), expected_for(logits, **options))
 
 
 @each_op
@@ -96,7 +107,8 @@ def test_shapeless_compile_refuses_shapes_that_no_longer_fit():
         draw(mx.zeros((2, 8)))
 
 
-def test_a_whole_step_compiles_with_its_named_tuples(untransformed):
+@own_rules
+def test_a_whole_step_compiles_with_its_named_tuples():
     policy = CommitPolicy(max_ponder_steps=2)
 
     def step(logits, state, key):
@@ -105,27 +117,27 @@ def test_a_whole_step_compiles_with_its_named_tuples(untransformed):
     compiled, state = mx.compile(step), CommitState.initial(8, 9)
     for key in mx.random.split(mx.random.key(0), 3):
         logits = mx.random.normal((8, 9, 77), key=key) * 12
-        expected = untransformed(step, logits, state, key)
+        expected = step(logits, state, key)
         decision, state = compiled(logits, state, key)
         assert type(decision) is mlx_commit.CommitDecision and type(state) is CommitState
         assert_alike((decision, state), expected)
 
 
 @each_op
-def test_vmap(op, untransformed):
+@own_rules
+def test_vmap(op):
     cases = [op.inputs(seed) for seed in range(3)]
-    assert_alike(
-        mx.vmap(op)(*stacked(cases)), stacked(untransformed(op, *inputs) for inputs in cases)
-    )
+    assert_alike(mx.vmap(op)(*stacked(cases)), stacked(op(*inputs) for inputs in cases))
 
 
 @each_op
-def test_vmap_of_one_input_at_a_time(backend, op, untransformed):
+@own_rules
+def test_vmap_of_one_input_at_a_time(backend, op):
     shared, other = op.inputs(), op.inputs(seed=1)
     # Fused backends share one rule, so the slow simulator need not repeat every case of it.
     for index in range(1 if backend.simulated else len(shared)):
         changed = [*shared[:index], other[index], *shared[index + 1 :]]
-        expected = stacked([untransformed(op, *shared), untransformed(op, *changed)])
+        expected = stacked([op(*shared), op(*changed)])
         for axis in (0, shared[index].ndim):
             inputs = list(shared)
             inputs[index] = mx.stack([shared[index], other[index]], axis)
@@ -134,21 +146,23 @@ def test_vmap_of_one_input_at_a_time(backend, op, untransformed):
 
 
 @each_op
-def test_nested_vmap(op, untransformed):
+@own_rules
+def test_nested_vmap(op):
     grid = [[op.inputs(2 * row + column) for column in range(2)] for row in range(2)]
-    expected = stacked(stacked(untransformed(op, *inputs) for inputs in row) for row in grid)
+    expected = stacked(stacked(op(*inputs) for inputs in row) for row in grid)
     assert_alike(mx.vmap(mx.vmap(op))(*stacked(map(stacked, grid))), expected)
 
 
-def test_vmap_over_keys_alone_and_over_single_rows(untransformed):
+@own_rules
+def test_vmap_over_keys_alone_and_over_single_rows():
     logits, keys = varied_logits(77), mx.random.split(mx.random.key(0), 12)
 
     def draw(logits, key):
         return list(token_stats(logits, key=key))
 
     over_keys = mx.vmap(draw, in_axes=(None, 0))(logits, keys[:4])
-    assert_alike(over_keys, stacked(untransformed(draw, logits, key) for key in keys[:4]))
-    assert_alike(mx.vmap(draw)(logits, keys), untransformed(draw, logits, keys))
+    assert_alike(over_keys, stacked(draw(logits, key) for key in keys[:4]))
+    assert_alike(mx.vmap(draw)(logits, keys), draw(logits, keys))
 
 
 def test_vmap_over_positions():
@@ -198,12 +212,13 @@ def test_a_loss_may_be_masked_by_a_decision():
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "temperature": 0.7, "top_k": 9}], ids=str)
-def test_derivatives_of_the_statistics(options, untransformed):
+@own_rules
+def test_derivatives_of_the_statistics(options):
     rng, key = np.random.default_rng(0), mx.random.key(0)
     logits = to_numpy(to_mlx(rng.standard_normal((8, 30)) * 2))
     logits[:, 4] = -INF
     direction = rng.standard_normal(logits.shape)
-    sampled = to_numpy(untransformed(token_stats, to_mlx(logits), key=key, **options).sampled_ids)
+    sampled = to_numpy(token_stats(to_mlx(logits), key=key, **options).sampled_ids)
 
     def ours(x):
         stats = token_stats(x, key=key, **options)

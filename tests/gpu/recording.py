@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_commit.backends.gpu.plans import make_plan
+from mlx_commit.backends.gpu.plans import Target, make_plan
+from mlx_commit.backends.selfcheck import probes, usual_variant, variant_of
 
 
 class Launch(NamedTuple):
@@ -33,5 +34,20 @@ def launches(dialect, kernel, arrays, settings, group_size=256):
         return call
 
     recorder = dataclasses.replace(dialect, make_kernel=make_kernel)
-    make_plan(recorder, kernel, arrays, settings, group_size, mx.cpu)(arrays)
+    variant = variant_of(kernel, arrays, settings)
+    make_plan(Target(recorder, group_size, mx.cpu), variant, arrays, settings)(arrays)
     return recorded
+
+
+def retyped_probes(kernel, floats, integers):
+    """Every probe of a kernel, with these types wherever an operand may have them."""
+
+    def retyped(operand, x):
+        if x is None or operand.exact or x.dtype == mx.bool_:
+            return x
+        return x.astype(floats if mx.issubdtype(x.dtype, mx.floating) else integers)
+
+    for probe in kernel.probes:
+        alone = dataclasses.replace(kernel, probes=(probe,))
+        ((operands, settings),) = probes(usual_variant(alone))
+        yield kernel.Operands._make(map(retyped, kernel.inputs, operands)), settings

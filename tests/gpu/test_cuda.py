@@ -6,33 +6,23 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_commit.backends import contract
 from mlx_commit.backends.gpu import CUDA
-from mlx_commit.backends.gpu.dialects import KERNEL_FOLDER
-from mlx_commit.backends.probes import Operand, probes, usual_variant
-from mlx_commit.backends.settings import LOGIT_TYPES
+from mlx_commit.backends.gpu.sources import KERNEL_FOLDER
+from mlx_commit.contract import KERNELS
 from tests.gpu import nvrtc
-from tests.gpu.recording import launches
+from tests.gpu.recording import launches, retyped_probes
 from tests.metal_sim import require_simulator
 from tests.metal_sim.small_kernels import launch
 
-# CUDA binds inputs of all sizes alike, and absent ones too, so a variant is its dtypes.
 TYPES = [(mx.bfloat16, mx.int32), (mx.float16, mx.uint32), (mx.float32, mx.int64)]
 RARE_TYPES = [(mx.float32, mx.int8), (mx.float32, mx.uint64)]
-FIXED = {"temperature", "cutoff", "marks", "keys", "stop_ids"}
 
 
-def launches_of(kernel, floats, integers, output_type=0):
-    def retyped(name, operand):
-        dtype = operand.dtype if operand else mx.int32
-        if name not in FIXED and dtype != mx.bool_:
-            dtype = floats if mx.issubdtype(dtype, mx.floating) else integers
-        return Operand(dtype, False)
-
-    usual = usual_variant(kernel)
-    operands = tuple(map(retyped, kernel.inputs, usual.operands))
-    variant = usual._replace(operands=operands, output_type=output_type)
-    return launches(CUDA, kernel, *next(probes(variant)))
+def launches_of(name, floats, integers):
+    """For each variant with these types, its launches in order."""
+    kernel = KERNELS[name]
+    calls = (launches(CUDA, kernel, *call) for call in retyped_probes(kernel, floats, integers))
+    return list({repr(stages[-1].outputs): stages for stages in calls}.values())
 
 
 def compile_together(variants, architecture="sm_90a"):
@@ -48,16 +38,15 @@ def compile_together(variants, architecture="sm_90a"):
     return compiled
 
 
-@pytest.mark.parametrize("kernel", contract.KERNELS.values(), ids=contract.KERNELS)
-def test_compiles_without_warnings_or_spills(kernel):
-    types = TYPES if "logits" in kernel.inputs else TYPES + RARE_TYPES
-    outputs = range(len(LOGIT_TYPES) if kernel is contract.token_probabilities else 1)
-    compile_together([launches_of(kernel, *pair, n)[-1] for pair in types for n in outputs])
+@pytest.mark.parametrize("name", KERNELS)
+def test_compiles_without_warnings_or_spills(name):
+    types = TYPES if KERNELS[name].work.prepare else TYPES + RARE_TYPES
+    compile_together([stages[-1] for pair in types for stages in launches_of(name, *pair)])
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
 def test_the_logits_are_read_with_wide_loads_and_few_special_functions(architecture):
-    variants = [launches_of(contract.token_stats, *pair)[0] for pair in TYPES]
+    variants = [launches_of("token_stats", *pair)[0][0] for pair in TYPES]
     compiled = compile_together(variants, architecture)
     entries = compiled.ptx.split(".entry")[1:]
     # A lane has 32 logits, and they cost one exp2 each, and one more with a softcap.
@@ -68,7 +57,7 @@ def test_the_logits_are_read_with_wide_loads_and_few_special_functions(architect
 
 
 def test_a_compile_error_is_reported():
-    (variant,) = launches_of(contract.accept_draft, *TYPES[0])
+    ((variant,),) = launches_of("accept_draft", *TYPES[0])
     with pytest.raises(nvrtc.CompileError, match="simd_min"):
         compile_together([variant._replace(source=variant.source.replace("mc::lanes_", "simd_"))])
 

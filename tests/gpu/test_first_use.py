@@ -10,9 +10,10 @@ import mlx.core as mx
 import pytest
 
 import mlx_commit
-from mlx_commit.backends import contract, selfcheck
+from mlx_commit.backends import selfcheck
 from mlx_commit.backends.choice import BACKENDS
-from mlx_commit.backends.probes import usual_variant
+from mlx_commit.backends.selfcheck import usual_variant
+from mlx_commit.contract import KERNELS
 from tests.gpu.simulated import simulated_backend
 from tests.metal_sim import Simulator, require_simulator
 
@@ -96,13 +97,13 @@ def test_a_broken_kernel_raises_whenever_it_is_forced(edit):
 def test_a_broken_kernel_spares_the_others():
     with metal_with(*WRONG_ANSWER):
         faults = selfcheck.check_backend(BACKENDS["metal"])
-    assert set(faults) == set(contract.KERNELS)
+    assert set(faults) == set(KERNELS)
     assert {name for name in faults if faults[name]} == {"commit_confidence", "commit_step"}
 
 
-def test_each_binding_and_dtype_is_a_variant_of_its_own():
+def test_each_dtype_is_a_variant_of_its_own():
     with metal_with() as simulator:
-        for p in (probabilities(4), probabilities(3), probabilities(4).astype(mx.bfloat16)):
+        for p in (probabilities(3), probabilities(4).astype(mx.bfloat16)):
             known = set(simulator.sources)
             lazy = confidence(p)
             # The check has run, and on the very source that the call itself will use.
@@ -139,7 +140,7 @@ def test_the_check_leaves_the_random_state_alone():
 
 
 FAULTS = {
-    "stops ignored": ("commit_step", "found |= stops.ids[i] == token", "found = false"),
+    "stops ignored": ("commit_step", "found |= Long(stops.values[i]) == token", "found = false"),
     "stagnation ignored": ("commit_step", "jumps = stagnates ||", "jumps ="),
     "progress ignored": ("commit_step", "progress <= settings.min_progress", "true"),
     "pondering ignored": ("commit_step", "row.ponder >= settings.max_ponder_steps", "false"),
@@ -149,12 +150,28 @@ FAULTS = {
     "mask ignored": ("prefix_lengths", "i < limit && is_set(valid, i)", "i < limit"),
     "remaining ignored": ("bounded_lengths", "return remaining.given ?", "return false ?"),
     "positions ignored": ("stop_lengths", "positions.given ?", "false ?"),
-    "terminal lost": ("commit_reasons", "stops ? kReasonTerminal", "false ? kReasonTerminal"),
-    "marks swapped": ("mark_tokens", "is_recent ? mc::kRepeated", "!is_recent ? mc::kRepeated"),
+    "terminal lost": ("commit_reasons", "stops ? kTerminalCommit", "false ? kTerminalCommit"),
+    "one policy for all": ("commit_step", "row_settings.given ?", "false ?"),
+    "one row's stop ids for all": (
+        "accept_draft",
+        "row * binding.run",
+        "row * (binding.length > 2)",
+    ),
+    "repeats not counted": ("mark_tokens", "occurrences += other", "occurrences |= other"),
+    "second window lost": ("mark_tokens", "(token - first) / kMaskWord", "token % 8192 / 64"),
+    "bad penalty passes": ("mark_tokens", "is_valid ? totals.bias", "true ? totals.bias"),
+    "grammar ignored": (
+        "token_stats",
+        "edits.allowed.given ? suppressed |",
+        "false ? suppressed |",
+    ),
+    "wrong adjustment": ("token_stats", "Long(low) * kAdjustment", "0"),
+    "leading axes": ("token_stats", "offset += Long(rest % size) * steps[axis]", ""),
+    "one top_p for all": ("find_cutoff", "settings.top_p = mc::by_row", "mc::by_row"),
     "wide load": ("token_stats", "words.w, x", "words.z, x"),
     "misaligned load": ("token_stats", "first[token_at(0, 0, i)]", "first[0]"),
     "softcap": ("token_stats", "curve.q = odds * curve.p", "curve.q = curve.p"),
-    "never draws": ("token_stats", "softmax.usable && row_temperature > 0", "false"),
+    "never draws": ("token_stats", "softmax.usable && settings.temperature > 0", "false"),
     "draws the wrong lane": (
         "token_stats",
         "start, holder, winner(",
@@ -162,7 +179,7 @@ FAULTS = {
     ),
     "highest tie": ("token_stats", "tile < first; tile", "tile < 0; tile"),
     "carry lost": ("find_cutoff", "counter_add(histogram.high_words + bin, whole + carry)", ""),
-    "min_p ignored": ("find_cutoff", "settings.min_p > 0", "false"),
+    "min_p ignored": ("find_cutoff", "if (settings.min_p > 0)", "if (false)"),
     "runner-up elsewhere": ("top_two_margin", "tile == best_tile", "true"),
     "cutoff ignored": ("token_probabilities", "row.cutoff > -infinity()", "false"),
     "strict ignored": ("accept_threshold", "settings.strict ?", "false ?"),
@@ -173,7 +190,7 @@ FAULTS = {
 
 @pytest.mark.parametrize(("name", "old", "new"), FAULTS.values(), ids=FAULTS)
 def test_the_check_notices(name, old, new):
-    kernel = contract.KERNELS[name]
+    kernel = KERNELS[name]
     with metal_with(old, new):
         fault = selfcheck.find_fault(
             lambda *call: BACKENDS["metal"].launch(kernel, *call, mx.cpu, True),

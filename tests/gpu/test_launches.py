@@ -1,5 +1,6 @@
 """The launch code that Metal and CUDA share."""
 
+import dataclasses
 import re
 from unittest import mock
 
@@ -7,26 +8,30 @@ import mlx.core as mx
 import pytest
 
 import mlx_commit
-from mlx_commit.backends import contract, selfcheck
+from mlx_commit.backends import selfcheck
 from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.gpu import CUDA, METAL, THREADGROUP_SIZES, GpuBackend, plans
-from mlx_commit.backends.gpu.dialects import KERNEL_FOLDER, kernel_source
-from mlx_commit.backends.settings import Acceptance, Scoring
+from mlx_commit.backends.gpu.sources import KERNEL_FOLDER, kernel_source
+from mlx_commit.contract import KERNELS
+from mlx_commit.contract.acceptance import ACCEPT_RANKED, ACCEPT_THRESHOLD
+from mlx_commit.contract.logits import TOKEN_STATS
+from mlx_commit.contract.policy import COMMIT_CONFIDENCE
+from mlx_commit.contract.settings import Confidence, Drawing, GpuSize
 from tests.gpu.recording import launches
 
 
 @pytest.mark.parametrize("size", THREADGROUP_SIZES)
 def test_every_kernel_passes_with_every_threadgroup_size(simulator, size):
     with BACKENDS["metal"].threadgroups(size):
-        assert selfcheck.check_backend(BACKENDS["metal"]) == dict.fromkeys(contract.KERNELS)
+        assert selfcheck.check_backend(BACKENDS["metal"]) == dict.fromkeys(KERNELS)
 
 
 def test_the_threadgroup_size_reaches_the_launch():
     make_kernel = mock.Mock()
     program = make_kernel.return_value
     program.return_value = [mx.zeros(1000)]
-    backend = GpuBackend(type(METAL)("Metal", METAL.prelude, lambda: True, make_kernel), mx.cpu)
-    call = contract.commit_confidence, [mx.zeros(1000)] * 2, contract.Confidence(), mx.cpu, True
+    backend = GpuBackend(dataclasses.replace(METAL, make_kernel=make_kernel), mx.cpu)
+    call = COMMIT_CONFIDENCE, (mx.zeros(1000),) * 2, Confidence(), mx.cpu, True
     with mock.patch.object(selfcheck, "find_fault", return_value=None):
         with backend.threadgroups(64):
             backend.launch(*call)
@@ -63,8 +68,8 @@ def test_rows_fold_into_the_third_axis_of_the_grid(simulator):
 
 
 def softmax_launches(shape):
-    inputs = mx.zeros(shape, mx.bfloat16), mx.ones(1), None, None, None, None
-    return launches(CUDA, contract.token_stats, inputs, Scoring())
+    operands = TOKEN_STATS.Operands(logits=mx.zeros(shape, mx.bfloat16))
+    return launches(CUDA, TOKEN_STATS, operands, Drawing())
 
 
 @pytest.mark.parametrize("rows", [1, 65535, 65536, 2**30])
@@ -77,42 +82,52 @@ def test_grids_fit_cuda(rows):
 
 def test_thirty_two_rows_fill_a_gpu():
     x, y, z = softmax_launches((32, 157184))[0].grid
-    assert x * y * z // plans.LANES > 2000
+    assert x * y * z // GpuSize.LANES > 2000
 
 
 @pytest.mark.parametrize(
     ("kernel", "within", "beyond"),
     [
-        (contract.accept_ranked, (1, 4096), (1, 4097)),
-        (contract.accept_threshold, (1, 2**30), (1, 2**30 + 1)),
-        (contract.token_stats, (1, 2**24), (1, 2**24 + 1)),
-        (contract.token_stats, (2**15, 2**15, 2), (2**15 + 1, 2**15, 2)),
-        (contract.token_stats, (1,) * 9, (1,) * 10),
+        (ACCEPT_RANKED, (1, 4096), (1, 4097)),
+        (ACCEPT_THRESHOLD, (1, 2**30), (1, 2**30 + 1)),
+        (TOKEN_STATS, (1, 2**24), (1, 2**24 + 1)),
+        (TOKEN_STATS, (2**15, 2**15, 2), (2**15 + 1, 2**15, 2)),
+        (TOKEN_STATS, (1,) * 9, (1,) * 10),
     ],
 )
 def test_beyond_a_limit_the_fallback_serves(kernel, within, beyond):
-    def inputs(shape):
-        return [mx.zeros(shape)] + [None] * (len(kernel.inputs) - 1)
-
-    assert plans.is_supported(kernel, inputs(within))
-    assert GpuBackend(METAL).launch(kernel, inputs(beyond), Acceptance(), mx.cpu, True) is None
+    inside, outside = (kernel.Operands(mx.zeros(shape)) for shape in (within, beyond))
+    assert plans.is_supported(kernel, inside, kernel.settings())
+    assert GpuBackend(METAL).launch(kernel, outside, kernel.settings(), mx.cpu, True) is None
 
 
-def test_python_and_the_headers_agree():
-    header = kernel_source("token_stats", METAL.prelude)[0]
-    header += kernel_source("accept_ranked", METAL.prelude)[0]
-    assert f"kTile = {plans.TILE}," in header
-    assert f"kTilesPerSimdgroup = {plans.TILES_PER_SIMDGROUP}," in header
-    assert f"kLargestRankedCanvas = {plans.LARGEST_RANKED_CANVAS} " in header
-    assert f"kLargestGroup = {max(THREADGROUP_SIZES)} " in header
-    given = re.search(r"struct Given \{(.*?)\}", header, re.DOTALL)[1]
-    assert re.findall(r"int (\w+);", given) == list(plans._GIVEN)
+def test_a_batch_that_grows_and_shrinks_compiles_nothing_new(simulator):
+    def step(batch):
+        logits = mx.random.normal((batch, 1, 5), key=mx.random.key(0))
+        by_row = {"top_p": mx.full(batch, 0.9), "key": mx.random.split(mx.random.key(0), batch)}
+        stats = mlx_commit.token_stats(logits, suppress_ids=[1], **by_row)
+        policies = [mlx_commit.CommitPolicy(stop_token_ids=[row]) for row in range(batch)]
+        mx.eval(mlx_commit.commit_step(stats, mlx_commit.CommitState.initial(batch, 1), policies))
+
+    step(1)
+    known = set(simulator.sources)
+    for batch in (2, 4, 7, 8, 9, 3):
+        step(batch)
+    assert simulator.sources == known
+
+
+@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
+def test_a_launch_fits_the_buffers_that_metal_has(kernel):
+    operands, settings = next(selfcheck.probes(selfcheck.usual_variant(kernel)))
+    for launch in launches(METAL, kernel, operands, settings):
+        descriptions = set(re.findall(r"\w+_data_(?:shape|strides|ndim)", launch.source))
+        assert len(launch.inputs) + len(launch.outputs) + len(descriptions) <= 31
 
 
 def test_only_the_prelude_differs():
-    for name in (*contract.KERNELS, "summarize_tiles"):
+    for kernel in (*KERNELS.values(), TOKEN_STATS.work.prepare):
         (metal, metal_body), (cuda, cuda_body) = (
-            kernel_source(name, dialect.prelude) for dialect in (METAL, CUDA)
+            kernel_source(kernel, dialect.prelude) for dialect in (METAL, CUDA)
         )
         assert metal_body == cuda_body
         assert metal[metal.index("kLargestInt") :] == cuda[cuda.index("kLargestInt") :]

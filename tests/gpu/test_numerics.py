@@ -7,7 +7,8 @@ import pytest
 import mlx_commit
 from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.gpu import METAL, THREADGROUP_SIZES
-from mlx_commit.backends.gpu.dialects import kernel_source
+from mlx_commit.backends.gpu.sources import kernel_source
+from mlx_commit.contract.logits import TOKEN_STATS
 from tests.metal_sim.small_kernels import launch
 
 pytestmark = pytest.mark.usefixtures("simulator")
@@ -88,7 +89,7 @@ def test_commit_step_has_the_failure_rates_of_the_op():
 
 
 def with_race_header(body, x, **options):
-    return launch(body, x, header=kernel_source("token_stats", METAL.prelude)[0], **options)
+    return launch(body, x, header=kernel_source(TOKEN_STATS, METAL.prelude)[0], **options)
 
 
 def test_the_random_bits_are_threefry():

@@ -35,7 +35,10 @@ class Sources:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Snapshot"]):
             run([require_program("git"), *command], cwd=self.tree)
-        self.sdist, self.git = self._archive.as_uri(), f"git+{self.tree.as_uri()}"
+        self.sdist, self.git = (
+            self._archive.as_uri(),
+            f"git+{self.tree.as_uri()}".replace(":///", "://localhost/"),
+        )
 
     @functools.cached_property
     def wheel(self):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mlx_commit.backends import native
+from mlx_commit.backends import native, rebuilding
 
 
 @pytest.fixture
@@ -17,10 +17,10 @@ def remedy(monkeypatch):
             ("mlx-commit", "INSTALLER"): f"{installer}\n",
             (backend, "RECORD"): "present",
         }
-        monkeypatch.setattr(native, "_record", lambda *key: records.get(key, ""))
-        monkeypatch.setattr(native, "MLX_VERSION", mlx)
-        monkeypatch.setattr(native, "built_for", lambda: "0.32.5")
-        return shlex.split(native.remedy().rpartition("run: ")[2])
+        monkeypatch.setattr(rebuilding, "_record", lambda *key: records.get(key, ""))
+        monkeypatch.setattr(rebuilding, "MLX_VERSION", mlx)
+        monkeypatch.setattr(rebuilding, "built_for", lambda: "0.32.5")
+        return shlex.split(rebuilding.remedy().rpartition("run: ")[2])
 
     return advise
 

@@ -21,7 +21,8 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from mlx_commit.backends.cpu import TYPES, CpuBackend
+from mlx_commit.backends.cpu import CpuBackend
+from mlx_commit.backends.signatures import TYPES
 from tests.requirements import missing, require_program
 
 BUILDS = ("neon", "wide")
@@ -43,7 +44,7 @@ class ServedBackend(CpuBackend):
         atexit.register(self._server.communicate)
 
     def compute(self, kernel, inputs, settings, stream):
-        layout = list(zip(*kernel.layout(inputs, settings), strict=True))
+        layout = kernel.layout(inputs, settings)
         request = [_text(kernel.name.encode()), _text(bytes(settings)), _numbers(len(inputs))]
         for x in inputs:
             request += [_numbers(0)] if x is None else [_header(x.shape, x.dtype), _contents(x)]
@@ -107,8 +108,7 @@ def _require_sanitizers():
 def _compile(*options):
     """The server, from a folder that is named after everything it is built from."""
     cmake = require_program("cmake")
-    sources = [*(_ROOT / "csrc").rglob("*.*"), _ROOT / "mlx_commit/kernels/settings.h"]
-    sources += [_HERE / "server.cpp", _HERE / "CMakeLists.txt"]
+    sources = [*(_ROOT / "csrc").rglob("*.*"), _HERE / "server.cpp", _HERE / "CMakeLists.txt"]
     recipe = repr((_ROOT, options)).encode() + b"".join(map(Path.read_bytes, sorted(sources)))
     folder = Path(
         tempfile.gettempdir(), f"mlx-commit-server-{hashlib.sha256(recipe).hexdigest():.16}"

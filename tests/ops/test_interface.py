@@ -49,7 +49,7 @@ def test_the_initial_state():
 def test_options_of_logits_are_keywords_that_are_off_by_default(name):
     _, *options = inspect.signature(getattr(mlx_commit, name)).parameters.values()
     assert {option.kind for option in options} == {inspect.Parameter.KEYWORD_ONLY}
-    defaults = {option.name: option.default for option in options if option.default is not None}
+    defaults = {option.name: option.default for option in options if option.default}
     assert defaults in ({"temperature": 1.0}, {"temperature": 1.0, "dtype": mx.float32})
 
 
@@ -67,3 +67,17 @@ def test_importing_and_using_the_package_loads_nothing_heavier_than_mlx():
     assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"mlx_commit"}
     layers = {name.split(".")[1] for name in loaded if name.startswith("mlx_commit.")}
     assert not layers & {"benchmark", "cli", "decoding", "evaluation", "integrations"}
+
+
+def test_the_package_works_where_the_environment_is_a_plain_dict():
+    script = (
+        "from unittest import mock\n"
+        "with mock.patch('os.environ', {'MLX_COMMIT_BACKEND': 'fallback'}):\n"
+        "    import mlx_commit; print(mlx_commit.active_backend())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "fallback\n"
+
+
+def test_an_unknown_option_is_a_type_error():
+    with pytest.raises(TypeError, match=r"token_stats.*'temp'"):
+        mlx_commit.token_stats(mx.zeros(3), temp=1)

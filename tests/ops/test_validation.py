@@ -34,12 +34,19 @@ FILTERS = {"suppress_ids": [0], "repetition_penalty": 2, "recent_ids": [1], "top
 SHARED_OPTIONS = {
     "temperature": [-1, NAN, -INF, "1", None, [1, 1], np.ones(2), mx.ones(3), mx.ones((2, 3))],
     "softcap": [0, -30, NAN, INF, "30", mx.array(30.0), 10**400],
-    "suppress_ids": [[10], [-1], [0.5], "ab", range(10), mx.ones(2), mx.ones((1, 2), mx.int32)],
+    "suppress_ids": [[10], [-1], [0.5], "ab", range(10), mx.ones(2), mx.ones((3, 2), mx.int32)],
     "repetition_penalty": [0, -1, NAN, INF, "2"],
     "recent_ids": [None, [10], [-1], [[1], [2]], mx.ones(2), mx.ones((3, 2), mx.int32)],
-    "top_k": [-1, 2.5, True, "3"],
-    "top_p": [0, -0.1, 1.01, NAN],
-    "min_p": [-0.1, 1.01, NAN],
+    "top_k": [-1, 2.5, True, "3", mx.ones(2), mx.ones(3, mx.int32)],
+    "top_p": [0, -0.1, 1.01, NAN, mx.ones(3), [0.5, 0.5]],
+    "min_p": [-0.1, 1.01, NAN, mx.zeros((2, 3))],
+    "presence_penalty": [NAN, INF, "1", mx.ones(3)],
+    "frequency_penalty": [NAN, -INF, 10**400],
+    "logit_bias": [
+        *({10: 1.0}, {"3": 1.0}, {3: NAN}, {3: INF}, {3: "1"}, [1.0], ([3], [1.0])),
+        *((mx.ones(2), mx.ones(2)), (mx.array([1]), mx.ones(2)), mx.ones(10)),
+    ],
+    "allowed": [[1], mx.ones(10, mx.bool_), np.ones(1), mx.array(1), mx.ones((3, 1), mx.int32)],
 }
 STATS_OPTIONS = {
     "key": [0, mx.zeros(2), mx.zeros(3, mx.uint32), mx.zeros((3, 2), mx.uint32), np.zeros(2, "u4")],
@@ -123,7 +130,7 @@ def test_commit_step_with_its_arguments_mixed_up(refused):
         commit_step(LOGITS, state, CommitPolicy())
     with refused("state"):
         commit_step(stats, None, CommitPolicy())
-    for policy in (Threshold(), {"failure_budget": 0.2}, CommitPolicy):
+    for policy in (Threshold(), {"failure_budget": 0.2}, CommitPolicy, [CommitPolicy()], [1, 2]):
         with refused("policy"):
             commit_step(stats, state, policy)
 
@@ -159,7 +166,7 @@ def test_size_of_the_initial_state(refused):
         (Factor, "factor", [-1, NAN]),
         (Factor, "threshold", [1.1]),
         (CumulativeProduct, "threshold", [-0.1, 1.1]),
-        (TopK, "k", [0, 1.5, None]),
+        (TopK, "k", [-1, 1.5, None]),
         (lambda by: TopK(1, by), "by", ["probability"]),
         (DraftMatch, "stop_token_ids", ["</s>", [0.5]]),
         (DraftMatch, "max_length", [0, 2.5]),
@@ -175,6 +182,9 @@ def test_inputs_of_rules(refused):
     scores, ids = mx.ones((2, 3)), mx.ones((2, 3), mx.int32)
     for name, rule, arguments in (
         ("proposal", Threshold(), [scores]),
+        ("bound", EntropyBound(mx.ones(3)), [Proposal(entropy=scores)]),
+        ("k", TopK(mx.ones(2)), [Proposal(confidence=scores)]),
+        ("stop_token_ids", DraftMatch(ids.T), [Proposal(ids, draft_ids=ids)]),
         ("margin", TopK(1, by="margin"), [Proposal(confidence=scores)]),
         ("entropy", EntropyBound(), [Proposal(entropy=scores[0])]),
         ("candidates", Factor(), [Proposal(confidence=scores), mx.ones(3, mx.bool_)]),

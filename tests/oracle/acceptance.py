@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def _ranked(scores, candidates, passes, sign=-1):
+def _ranked(scores, candidates, passes, sign=-1, at_least_one=True):
     """``passes`` maps a row's candidate scores, best first, to which of them meet the rule."""
     accepted = np.zeros(scores.shape, bool)
     for row, values in enumerate(np.where(np.isnan(scores), np.nan, scores).astype(np.float64)):
@@ -11,7 +11,7 @@ def _ranked(scores, candidates, passes, sign=-1):
         order = order[np.argsort(sign * values[order], kind="stable")]  # NumPy puts NaN last.
         with np.errstate(invalid="ignore"):
             accepted[row, order] = passes(values[order]) & ~np.isnan(values[order])
-        accepted[row, order[:1]] = True
+        accepted[row, order[:1]] |= at_least_one
     return accepted
 
 
@@ -23,9 +23,11 @@ def _ranks(ordered):
     return np.arange(1, len(ordered) + 1)
 
 
-def threshold(confidence, candidates, threshold=0.9, strict=False):
+def threshold(confidence, candidates, threshold=0.9, strict=False, at_least_one=True):
     compare = np.greater if strict else np.greater_equal
-    return _ranked(confidence, candidates, lambda p: compare(p, np.float32(threshold)))
+    return _ranked(
+        confidence, candidates, lambda p: compare(p, np.float32(threshold)), -1, at_least_one
+    )
 
 
 def entropy_bound(entropy, candidates, bound=0.1):
@@ -47,7 +49,9 @@ def cumulative_product(confidence, candidates, threshold=0.9):
 
 
 def top_k(scores, candidates, k, by="confidence"):
-    return _ranked(scores, candidates, lambda x: _ranks(x) <= k, 1 if by == "entropy" else -1)
+    return _ranked(
+        scores, candidates, lambda x: _ranks(x) <= k, 1 if by == "entropy" else -1, k > 0
+    )
 
 
 def draft_match(token_ids, draft_ids, candidates, stop_token_ids=(), max_length=None):

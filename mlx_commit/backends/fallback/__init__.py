@@ -1,25 +1,37 @@
-"""Every kernel in pure MLX: the definition that the fused backends are held to."""
+"""Every kernel in pure MLX: the definition that the fused backends are held to.
 
-from collections.abc import Callable, Sequence
+A kernel is the function of its name. It takes the operands and the settings, and returns its one
+output, or a dict of them. If a fused kernel may choose other tokens than the fallback would, a
+function `NAME_with` takes that kernel's results too, and describes the tokens in those.
+"""
+
+from collections.abc import Callable
 from ctypes import Structure
+from typing import Any
 
-import mlx.core as mx
+from ...contract.schema import Kernel, Operands, Results
+from ..streams import StreamOrDevice, on_stream
+from . import acceptance, edits, filters, policy, softmax
+from .by_row import resolved
 
-from ..contract import KERNELS, Inputs, Kernel, StreamOrDevice
-from ..streams import on_stream
-from . import acceptance, filters, policy, softmax
-
-_FUNCTIONS: dict[str, Callable[..., mx.array | Sequence[mx.array]]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: function
-    for module in (acceptance, filters, policy, softmax)
+    for module in (acceptance, edits, filters, policy, softmax)
     for name, function in vars(module).items()
-    if name in KERNELS
 }
 
 
 def launch(
-    kernel: Kernel, inputs: Inputs, settings: Structure, stream: StreamOrDevice = None
-) -> Sequence[mx.array]:
+    kernel: Kernel,
+    operands: Operands,
+    settings: Structure,
+    stream: StreamOrDevice = None,
+    chosen: Results | None = None,
+) -> Results:
     with on_stream(stream):
-        outputs = _FUNCTIONS[kernel.name](settings, *inputs)
-    return [outputs] if isinstance(outputs, mx.array) else outputs
+        arguments = operands, resolved(kernel, operands, settings)
+        if chosen is not None and (describe := _FUNCTIONS.get(f"{kernel.name}_with")):
+            outputs = describe(*arguments, chosen)
+        else:
+            outputs = _FUNCTIONS[kernel.name](*arguments)
+    return kernel.Results(**outputs) if isinstance(outputs, dict) else kernel.Results(outputs)

@@ -1,73 +1,72 @@
-"""The passes that reduce filters to marks on tokens and one cutoff per position."""
+"""The pass that reduces the filters to one cutoff for each position."""
 
 import math
 
 import mlx.core as mx
 
-from ..settings import MARKS_PER_WORD, REPEATED, SUPPRESSED, Scoring
-from .masks import all_of
-from .scores import mark_units, total, weigh
-
-_SIGN = 1 << 31
-
-
-def mark_tokens(settings: Scoring, recent_ids: mx.array, suppress_ids: mx.array) -> mx.array:
-    words = -(-settings.vocab // MARKS_PER_WORD)
-    spare = words * MARKS_PER_WORD  # where ids outside the vocabulary land
-
-    def marked(ids: mx.array, mark: int) -> mx.array:
-        ids = mx.stop_gradient(ids).astype(mx.int64)
-        ids = mx.where(all_of(ids >= 0, ids < settings.vocab), ids, spare)
-        blank = mx.zeros((len(ids), spare + 1), mx.uint32)
-        return mx.put_along_axis(blank, ids, mx.array(mark, mx.uint32), axis=1)[:, :spare]
-
-    marks = marked(recent_ids, REPEATED) + marked(suppress_ids[None], SUPPRESSED)
-    return (marks.reshape(len(marks), words, MARKS_PER_WORD) * mark_units()).sum(axis=2)
+from ...contract.schema import Operands
+from ...contract.settings import INT32_MAX
+from .by_row import Setting, Settings, and_within, per_position, varies, where_on
+from .edits import SMALLEST_NORMAL
+from .scores import Softmax, capped, sums_before, total
 
 
-def _float_at(rank: mx.array) -> mx.array:
-    """The float32 that stands at ``rank`` when all bit patterns are in numerical order."""
-    sign = mx.array(_SIGN, mx.uint32)
-    return mx.where(rank >= sign, rank - sign, mx.array(2**32 - 1, mx.uint32) - rank).view(
-        mx.float32
-    )
-
-
-def _highest_reaching(logits: mx.array, measure: mx.array, target: mx.array | int) -> mx.array:
-    """The highest logit at or above which ``measure`` adds up to ``target``, found bit by bit."""
-    rank = mx.zeros((len(logits), 1), mx.uint32)
-    # An array and not 32 constants, each of which mx.compile would build new kernels for.
-    for bit in mx.array([1 << place for place in reversed(range(32))], mx.uint32):
-        trial = rank + bit
-        reached = total(mx.where(logits >= _float_at(trial), measure, 0)) >= target
-        rank = mx.where(reached, trial, rank)
-    return mx.where(rank > 0, _float_at(rank), -math.inf)
-
-
-def min_p_cutoff(settings: Scoring, peak: mx.array, temperature: mx.array) -> mx.array:
+def min_p_cutoff(min_p: Setting, peak: mx.array, temperature: Setting, softcap: float) -> mx.array:
     """The logit whose probability is ``min_p`` times that of ``peak``."""
-    if settings.min_p == 1:
-        return peak
-    drop = temperature * math.log(settings.min_p)
-    if not settings.softcap:
-        return peak + drop
-    level = mx.maximum(mx.tanh(peak / settings.softcap) + drop / settings.softcap, -1)
-    return mx.minimum(settings.softcap * mx.arctanh(level), peak)
+    min_p = mx.array(min_p)
+    drop = temperature * mx.log(min_p)
+    cutoff = peak + drop
+    if softcap:
+        level = mx.maximum(mx.tanh(peak / softcap) + drop / softcap, -1)
+        cutoff = mx.minimum(softcap * mx.arctanh(level), peak)
+    return mx.where(min_p >= 1, peak, mx.where(min_p > 0, cutoff, -math.inf))
 
 
-def find_cutoff(
-    settings: Scoring, logits: mx.array, temperature: mx.array, marks: mx.array | None
-) -> mx.array:
-    if logits.size == 0:
-        return mx.zeros(logits.shape[:-1])
-    row = weigh(settings, mx.stop_gradient(logits), mx.stop_gradient(temperature), marks)
-    cutoff = mx.full(row.peak.shape, -math.inf)
-    if settings.top_k:
-        cutoff = _highest_reaching(row.logits, mx.array(1), settings.top_k)
-    if settings.top_p < 1:
-        weights = mx.where(row.logits >= cutoff, row.weights, 0)
-        nucleus = _highest_reaching(row.logits, weights, settings.top_p * total(weights))
-        cutoff = mx.maximum(cutoff, nucleus)
-    if settings.min_p:
-        cutoff = mx.maximum(cutoff, min_p_cutoff(settings, row.peak, row.temperature))
-    return mx.where(row.usable, mx.minimum(cutoff, row.peak), -math.inf).reshape(logits.shape[:-1])
+def _rank_cutoff(row: Softmax, top_k: Setting, top_p: Setting) -> mx.array:
+    """A number for top_k spares sorting all but that many."""
+    logits = row.logits.astype(mx.float32)
+    vocab = logits.shape[1]
+    if varies(top_k) or not top_k:
+        best = mx.sort(logits, axis=1)[:, ::-1]
+        count = mx.where(mx.array(top_k) > 0, mx.minimum(top_k, vocab), vocab).astype(mx.int32)
+        cutoff = mx.take_along_axis(best, mx.broadcast_to(count - 1, (len(best), 1)), axis=1)
+    else:
+        best = mx.sort(mx.topk(logits, top_k, axis=1), axis=1)[:, ::-1]
+        cutoff = best[:, -1:]
+
+    def nucleus() -> mx.array:
+        weights = mx.exp(row.gaps(best))
+        mass = total(weights * (best >= cutoff) if varies(top_k) else weights)
+        if best.shape[1] < vocab:  # Tokens tied at the cutoff stay too.
+            ties = (logits >= cutoff).sum(axis=1, keepdims=True) - best.shape[1]
+            mass += ties * weights[:, -1:]
+        needed = (sums_before(weights) < top_p * mass).sum(axis=1, keepdims=True)
+        return mx.maximum(mx.take_along_axis(best, mx.maximum(needed - 1, 0), axis=1), cutoff)
+
+    return where_on(top_p < 1, nucleus, cutoff)
+
+
+def find_cutoff(given: Operands, settings: Settings) -> dict[str, mx.array]:
+    if given.logits.size == 0:
+        return dict.fromkeys(("least_kept", "unfiltered"), mx.zeros(given.logits.shape[:-1]))
+    row = Softmax(given, settings)
+    top_k, top_p, min_p = (
+        per_position(x, len(row.logits)) for x in (settings.top_k, settings.top_p, settings.min_p)
+    )
+    if varies(top_k):
+        top_k = mx.minimum(top_k.astype(mx.float32), INT32_MAX)
+
+    unfiltered = cutoff = mx.full(row.peak.shape, -math.inf)
+    if varies(top_k) or varies(top_p) or top_k or top_p < 1:
+        cutoff = _rank_cutoff(row, top_k, top_p)
+    if varies(min_p) or min_p:
+        cutoff = mx.maximum(cutoff, min_p_cutoff(min_p, row.peak, row.temperature, row.softcap))
+    usable = mx.isfinite(capped(row.peak, row.softcap) + 0 * mx.minimum(row.temperature, 1))
+    cutoff = mx.where(usable, mx.minimum(cutoff, row.peak), unfiltered)
+
+    valid = and_within(and_within(True, top_p, SMALLEST_NORMAL, 1), min_p, 0, 1)
+    valid = and_within(valid, top_k, 0, math.inf)
+    return {
+        name: mx.stop_gradient(mx.where(valid, x, math.nan)).reshape(row.shape)
+        for name, x in (("least_kept", cutoff), ("unfiltered", unfiltered))
+    }

@@ -1,84 +1,119 @@
-"""From logits to softmax weights. Arrays are [positions, vocab] or [positions, 1]."""
+"""From logits to softmax weights. Arrays are [positions, vocab] or [positions, 1].
+
+MLX computes an elementwise op in its input's memory if nothing else reads that input. So the large
+arrays here have one reader wherever they can.
+"""
 
 import math
-from typing import NamedTuple
+from functools import cached_property
 
 import mlx.core as mx
 
-from ..settings import MARKS_PER_WORD, REPEATED, SUPPRESSED, Scoring
-from .masks import all_of
+from ...contract.schema import Operands
+from .by_row import Setting, Settings, per_position, varies
+from .edits import FLOAT_MAX, edited
 
 # Sums go level by level, this many terms at a time, which bounds their rounding error.
-FAN_IN = 32
-FLOAT_MAX = mx.finfo(mx.float32).max
-
-
-class Weights(NamedTuple):
-    logits: mx.array  # edited and filtered, in float32
-    peak: mx.array  # the greatest of them
-    temperature: mx.array  # with 1 in place of 0
-    log_weights: mx.array  # scores less the best score; finite, and 0 where the weight is 0
-    weights: mx.array
-    usable: mx.array
-
-
-def per_position(rows: mx.array, positions: int) -> mx.array:
-    """Spread ``[n, ...]`` over the positions, as ``[positions or 1, size]``."""
-    rows = rows.reshape(rows.shape[0], math.prod(rows.shape[1:]))
-    return rows if len(rows) in (1, positions) else mx.repeat(rows, positions // len(rows), axis=0)
-
-
-def mark_units() -> mx.array:
-    """The place value of each token's two bits within a word of marks."""
-    return mx.array([4**place for place in range(MARKS_PER_WORD)], mx.uint32)
+FAN_IN = 64
+_HIGHEST_ORDINARY_TEMPERATURE = 1e30
 
 
 def capped(logits: mx.array, softcap: float) -> mx.array:
     return softcap * mx.tanh(logits / softcap) if softcap else logits
 
 
-def scoring_temperature(temperature: mx.array) -> mx.array:
-    return mx.where(mx.equal(temperature, 0), 1, temperature)
+def scoring_temperature(temperature: Setting) -> Setting:
+    """1 in place of 0, and NaN in place of a negative one."""
+    if not varies(temperature):
+        return temperature or 1.0
+    return mx.where(temperature > 0, temperature, mx.where(temperature >= 0, 1, math.nan))
 
 
-def weigh(
-    settings: Scoring,
-    logits: mx.array,
-    temperature: mx.array,
-    marks: mx.array | None,
-    cutoff: mx.array | None = None,
-) -> Weights:
-    x = mx.flatten(logits, 0, -2).astype(mx.float32)
-    if marks is not None:
-        bits = marks[..., None] // mark_units()
-        bits = per_position(mx.flatten(bits, 1)[:, : x.shape[1]], len(x))
-        lowered = mx.where(x < 0, x * settings.penalty, x / settings.penalty)
-        x = mx.where(bits // REPEATED % 2, lowered, x)
-        x = mx.where(bits // SUPPRESSED % 2, -math.inf, x)
-    if cutoff is not None:
-        x = mx.where(x < per_position(mx.flatten(cutoff), len(x)), -math.inf, x)
+class Softmax:
+    """The distribution of each position. Each part is built when it is first asked for."""
 
-    peak = x.max(axis=1, keepdims=True)
-    best = capped(peak, settings.softcap)
-    temperature = scoring_temperature(per_position(temperature, len(x)))
-    usable = all_of(peak > -math.inf, mx.isfinite(best), temperature > 0)
-    kept = all_of(usable, x > -math.inf)
-    gap = mx.where(kept, mx.maximum(capped(x, settings.softcap) - best, -FLOAT_MAX), 0)
-    log_weights = mx.maximum(gap / mx.where(usable, temperature, 1), -FLOAT_MAX)
-    weights = mx.where(kept, mx.exp(log_weights), 0)
-    return Weights(x, peak, temperature, log_weights, weights, usable)
+    def __init__(self, given: Operands, settings: Settings) -> None:
+        self.shape = given.logits.shape[:-1]
+        self.softcap = settings.softcap
+        self.logits = edited(given)
+        self.given_temperature = per_position(settings.temperature, len(self.logits))
+        self.temperature = scoring_temperature(self.given_temperature)
+        self._cutoff = getattr(given, "cutoff", None)
+        if self._cutoff is not None:
+            self._cutoff = self._cutoff.reshape(-1, 1)
+            self.logits = mx.where(self.logits < self._cutoff, -math.inf, self.logits)
+
+    @cached_property
+    def block_peaks(self) -> mx.array:
+        return in_blocks(self.logits, -math.inf).max(axis=2)
+
+    @cached_property
+    def peak(self) -> mx.array:
+        return self.block_peaks.max(axis=1, keepdims=True).astype(mx.float32)
+
+    def gaps(self, logits: mx.array) -> mx.array:
+        """The scores of these logits less the best score, which is the log of their weights."""
+        logits = logits.astype(mx.float32)
+        gaps = capped(logits, self.softcap) - capped(self.peak, self.softcap)
+        temperature = self.temperature
+        if self.softcap or varies(temperature) or temperature > _HIGHEST_ORDINARY_TEMPERATURE:
+            # Neither a softcap nor a great temperature may lift a token that has no probability.
+            scaled = mx.maximum(gaps, -FLOAT_MAX) / temperature
+            return mx.where(mx.equal(logits, -math.inf), -math.inf, scaled)
+        return gaps if temperature == 1 else gaps / temperature
+
+    @cached_property
+    def log_weights(self) -> mx.array:
+        """Finite, so that a weight of 0 can multiply them."""
+        return mx.maximum(self.gaps(self.logits), -FLOAT_MAX)
+
+    @cached_property
+    def weights(self) -> mx.array:
+        return mx.exp(self.log_weights)
+
+    @cached_property
+    def levels(self) -> list[mx.array]:
+        return sum_levels(self.weights)
+
+    @cached_property
+    def mass(self) -> mx.array:
+        """The sum of the weights, where the peak's is 1. It is NaN at an unusable position."""
+        return self.if_usable(self.levels[-1].sum(axis=2))
+
+    def if_usable(self, mass: mx.array) -> mx.array:
+        usable = mass > 0
+        if self._cutoff is not None:
+            usable = mx.logical_and(usable, ~mx.isnan(self._cutoff))
+        return mx.where(usable, mass, math.nan)
+
+    def by_position(self, values: mx.array) -> mx.array:
+        """`[positions, n]` in the shape of the logits."""
+        return values.reshape(*self.shape, values.shape[1])
+
+
+def in_blocks(values: mx.array, padding: float = 0) -> mx.array:
+    """`[positions, groups, FAN_IN]`."""
+    if missing := -values.shape[1] % FAN_IN:
+        values = mx.pad(values, [(0, 0), (0, missing)], constant_values=padding)
+    return mx.unflatten(values, 1, (values.shape[1] // FAN_IN, FAN_IN))
 
 
 def sum_levels(values: mx.array) -> list[mx.array]:
-    """A tree of partial sums, leaves first. Each level is ``[positions, groups, FAN_IN]``."""
-    levels: list[mx.array] = []
-    while not levels or values.shape[1] > 1:
-        groups = -(-values.shape[1] // FAN_IN)
-        padded = mx.pad(values, [(0, 0), (0, groups * FAN_IN - values.shape[1])])
-        levels.append(padded.reshape(len(values), groups, FAN_IN))
-        values = levels[-1].sum(axis=2)
+    """A tree of partial sums, leaves first. Each level is in blocks."""
+    levels = [in_blocks(values)]
+    while levels[-1].shape[1] > 1:
+        levels.append(in_blocks(levels[-1].sum(axis=2)))
     return levels
 
 
 def total(values: mx.array) -> mx.array:
     return sum_levels(values)[-1].sum(axis=2)
+
+
+def sums_before(values: mx.array) -> mx.array:
+    """An exclusive cumulative sum along each row, with the accuracy of `total`."""
+    if values.shape[1] <= FAN_IN:
+        return mx.cumsum(values, axis=1, inclusive=False)
+    blocks = in_blocks(values)
+    within = mx.cumsum(blocks, axis=2, inclusive=False)
+    return mx.flatten(within + sums_before(blocks.sum(axis=2))[..., None], 1)[:, : values.shape[1]]

@@ -4,95 +4,112 @@ import math
 
 import mlx.core as mx
 
-from ..settings import LOGIT_TYPES, Scoring
-from .scores import FAN_IN, capped, per_position, sum_levels, total, weigh
+from ...contract.logits import TOKEN_STATS
+from ...contract.schema import Operands, Results
+from ...contract.settings import LOGIT_TYPES
+from .by_row import Settings, varies
+from .scores import FAN_IN, Softmax, capped, in_blocks, total
 
 
-def race_times(keys: mx.array, positions: int, count: int) -> mx.array:
-    """Exponential variates, ``[positions, count]``.
+def race_times(keys: mx.array, positions: int, count: int, first_position: int = 0) -> mx.array:
+    """Exponential variates, ``[positions, count]``, that depend on a position's key and number.
 
     The greatest ``weight / time`` is a draw in proportion to weight. A small weight wins only
     with a time near 0, where floats are dense, so the tail is as exact as the head.
     """
-    shape = (2, positions // len(keys), count)
-    uniform = mx.vmap(lambda key: mx.random.uniform(shape=shape, key=key))(keys)
+    numbers = mx.arange(first_position, first_position + positions // len(keys), dtype=mx.uint32)
+    # Hashed first, so that neighbouring keys share none of their positions' keys.
+    hashed = mx.vmap(mx.random.split)(keys)[:, :1]
+    own_keys = (hashed + numbers[:, None]).reshape(positions, 2)
+    uniform = mx.vmap(lambda key: mx.random.uniform(shape=(2, count), key=key))(own_keys)
     fine = (mx.floor(uniform[:, 0] * 2**16) + uniform[:, 1]) / 2**16
-    times = -mx.log1p(-mx.clip(fine, 2**-60, 1 - 2**-24))
-    return times.reshape(positions, count)
+    return -mx.log1p(-mx.clip(fine, 2**-60, 1 - 2**-24))
 
 
-def _draw(weights: mx.array, keys: mx.array) -> mx.array:
-    levels = sum_levels(weights)
-    times = race_times(keys, len(weights), len(levels) * FAN_IN)
-    rows = mx.arange(len(weights))
-    choice = mx.zeros(len(weights), mx.int32)
+def draw(levels: list[mx.array], keys: mx.array, first_position: int = 0) -> mx.array:
+    """An index for each position, in proportion to the leaves of a tree of sums."""
+    positions = len(levels[0])
+    times = race_times(keys, positions, len(levels) * FAN_IN, first_position)
+    rows = mx.arange(positions)
+    choice = mx.zeros(positions, mx.int32)
     for level, level_times in zip(levels[::-1], mx.split(times, len(levels), axis=1), strict=True):
-        winner = mx.argmax(level[rows, choice] / level_times, axis=1)
-        choice = choice * FAN_IN + winner.astype(mx.int32)
+        # Where there is nothing to draw, the winner may be padding.
+        block = mx.stop_gradient(level)[rows, mx.minimum(choice, level.shape[1] - 1)]
+        choice = choice * FAN_IN + mx.argmax(block / level_times, axis=1).astype(mx.int32)
     return choice[:, None]
 
 
-def _best_ids(logits: mx.array) -> mx.array:
-    return mx.argmax(mx.stop_gradient(logits), axis=1, keepdims=True).astype(mx.int32)
+def _best_block(row: Softmax) -> tuple[mx.array, mx.array]:
+    """The number of the first block that holds the peak, and its logits."""
+    number = mx.argmax(mx.stop_gradient(row.block_peaks), axis=1)
+    return number[:, None], in_blocks(row.logits, -math.inf)[mx.arange(len(number)), number]
 
 
-def token_stats(
-    settings: Scoring,
-    logits: mx.array,
-    temperature: mx.array,
-    marks: mx.array | None,
-    cutoff: mx.array | None,
-    keys: mx.array | None,
-    token_ids: mx.array | None,
-) -> list[mx.array]:
-    if logits.size == 0:
-        empty = mx.zeros(logits.shape[:-1])
-        return [empty.astype(mx.int32), empty, empty.astype(mx.int32), empty, empty, empty, empty]
-    row = weigh(settings, logits, temperature, marks, cutoff)
-    positions, vocab = row.weights.shape
+def greedy_ids(row: Softmax) -> mx.array:
+    number, block = _best_block(row)
+    ids = number * FAN_IN + mx.argmax(mx.stop_gradient(block), axis=1, keepdims=True)
+    return mx.minimum(ids, row.logits.shape[1] - 1).astype(mx.int32)
 
-    sampled = greedy = _best_ids(row.logits)
-    if token_ids is not None:
-        sampled = token_ids.reshape(positions, 1)
-    elif keys is not None:
-        drawn = _draw(mx.stop_gradient(row.weights), keys)
-        sampled = mx.where(per_position(temperature, positions) > 0, drawn, greedy)
+
+def token_stats(given: Operands, settings: Settings) -> dict[str, mx.array]:
+    if given.logits.size == 0:
+        layout = TOKEN_STATS.layout(given, settings)._asdict()
+        return {name: mx.zeros(*spec) for name, spec in layout.items()}
+    row = Softmax(given, settings)
+    positions, vocab = row.logits.shape
+
+    sampled = greedy = greedy_ids(row)
+    if given.token_ids is not None:
+        sampled = given.token_ids.reshape(positions, 1)
+    elif given.keys is not None:
+        drawn = draw(row.levels, given.keys, settings.first_position)
+        draws = mx.logical_and(row.given_temperature > 0, row.mass > 0)
+        sampled = mx.where(draws, drawn, greedy)
     index = mx.stop_gradient(mx.clip(sampled.astype(mx.int64), 0, vocab - 1))
     sampled_weight = mx.take_along_axis(row.weights, index, axis=1) * mx.equal(index, sampled)
 
-    mass = mx.where(row.usable, total(row.weights), math.nan)
-    entropy = mx.maximum(mx.log(mass) - total(row.weights * row.log_weights) / mass, 0)
-    log_normalizer = capped(row.peak, settings.softcap) / row.temperature + mx.log(mass)
-    outputs = sampled.astype(mx.int32), sampled_weight / mass, greedy, 1 / mass
-    return [x.reshape(logits.shape[:-1]) for x in (*outputs, entropy, log_normalizer, row.peak)]
+    log_mass = mx.log(row.mass)
+    outputs = {
+        "sampled_ids": sampled.astype(mx.int32),
+        "sampled_confidence": sampled_weight / row.mass,
+        "greedy_ids": greedy,
+        "greedy_confidence": 1 / row.mass,
+        "entropy": mx.maximum(log_mass - total(row.weights * row.log_weights) / row.mass, 0),
+        "log_normalizer": capped(row.peak, row.softcap) / row.temperature + log_mass,
+        "peak": row.peak,
+    }
+    return {name: x.reshape(row.shape) for name, x in outputs.items()}
 
 
-def token_probabilities(
-    settings: Scoring,
-    logits: mx.array,
-    temperature: mx.array,
-    marks: mx.array | None,
-    cutoff: mx.array | None,
-) -> mx.array:
+def token_stats_with(given: Operands, settings: Settings, chosen: Results) -> dict[str, mx.array]:
+    if given.keys is not None and given.token_ids is None:
+        given = given._replace(token_ids=chosen.sampled_ids)
+    return token_stats(given, settings)
+
+
+def token_probabilities(given: Operands, settings: Settings) -> mx.array:
     dtype = LOGIT_TYPES[settings.output_type]
-    if logits.size == 0:
-        return logits.astype(dtype)
-    row = weigh(settings, logits, temperature, marks, cutoff)
-    mass = mx.where(row.usable, total(row.weights), math.nan)
-    return (row.weights / mass).astype(dtype).reshape(logits.shape)
+    if given.logits.size == 0:
+        return mx.zeros(given.logits.shape, dtype)
+    row = Softmax(given, settings)
+    if row.softcap or varies(row.temperature) or row.temperature != 1:
+        weights = row.weights
+    else:
+        # MLX's softmax is one pass, but its sum drifts over a vocabulary, so ours corrects it.
+        weights = mx.softmax(row.logits.astype(mx.float32), axis=1)
+    return row.by_position((weights / row.if_usable(total(weights))).astype(dtype))
 
 
-def top_two_margin(
-    settings: Scoring,
-    logits: mx.array,
-    temperature: mx.array,
-    marks: mx.array | None,
-    cutoff: mx.array | None,
-) -> mx.array:
-    if logits.size == 0:
-        return mx.zeros(logits.shape[:-1])
-    row = weigh(settings, logits, temperature, marks, cutoff)
-    is_best = mx.equal(mx.arange(logits.shape[-1]), _best_ids(row.logits))
-    second = mx.where(is_best, 0, row.weights).max(axis=1, keepdims=True)
-    mass = mx.where(row.usable, total(row.weights), math.nan)
-    return (mx.maximum(1 - second, 0) / mass).reshape(logits.shape[:-1])
+def top_two_margin(given: Operands, settings: Settings) -> mx.array:
+    if given.logits.size == 0:
+        return mx.zeros(given.logits.shape[:-1])
+    row = Softmax(given, settings)
+    number, block = _best_block(row)
+    elsewhere = mx.where(
+        mx.equal(mx.arange(row.block_peaks.shape[1]), number), -math.inf, row.block_peaks
+    )
+    best = mx.argmax(mx.stop_gradient(block), axis=1, keepdims=True)
+    beside = mx.where(mx.equal(mx.arange(FAN_IN), best), -math.inf, block)
+    second = mx.concatenate([elsewhere, beside], axis=1).max(axis=1, keepdims=True)
+    second_weight = mx.exp(mx.maximum(row.gaps(second), -1e30))
+    return (mx.maximum(1 - second_weight, 0) / row.mass).reshape(row.shape)

@@ -1,26 +1,37 @@
-"""A GPU backend: it checks each kernel variant on first use, and keeps its launchers."""
+"""A GPU backend: it checks each kernel variant on first use, and gives launches their rules."""
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import Structure
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import mlx.core as mx
 
+from ...contract.schema import Kernel, Operands, Results
 from .. import fallback, selfcheck, transforms
-from ..contract import Inputs, Kernel, StreamOrDevice
-from ..native import signature
-from ..probes import Variant, variant_of
+from ..selfcheck import Variant, variant_of
+from ..signatures import signature, specs
+from ..streams import StreamOrDevice
 from .dialects import Dialect
-from .plans import is_supported, make_plan
+from .plans import Target, is_supported, make_plan
 
 THREADGROUP_SIZES = (64, 128, 256)
-_MOST_LAUNCHERS = 1024
 
-# From the inputs that are present to the outputs, or to None if the fallback must serve.
-Launcher: TypeAlias = Callable[[list[mx.array]], Sequence[mx.array] | None]
+Arrays: TypeAlias = Sequence[mx.array]
+# From the operands that are present to the outputs.
+Launcher: TypeAlias = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class _NamedStream:
+    """Equal streams do not hash alike, but their names do."""
+
+    name: str
+    stream: StreamOrDevice = field(compare=False)
 
 
 class GpuBackend:
@@ -28,8 +39,8 @@ class GpuBackend:
         self.device = device
         self._dialect = dialect
         self._group_size = max(THREADGROUP_SIZES)
-        self._launchers: dict[Hashable, Launcher] = {}
-        self._faults: dict[tuple[Variant, int], str | None] = {}
+        self._launcher = lru_cache(maxsize=1024)(self._make_launcher)
+        self._fault = cache(self._find_fault)
         self._warned: set[Kernel] = set()
         self._checking = threading.RLock()
 
@@ -52,58 +63,56 @@ class GpuBackend:
     def launch(
         self,
         kernel: Kernel,
-        inputs: Inputs,
+        operands: Operands,
         settings: Structure,
         stream: StreamOrDevice,
         forced: bool,
-    ) -> Sequence[mx.array] | None:
-        group_size = self._group_size
-        # Equal streams do not hash alike.
-        where = stream if stream is self.device else repr(stream)
-        key = kernel, bytes(settings), group_size, where, forced, signature(tuple(inputs))
-        launcher = self._launchers.get(key)
+    ) -> Results | None:
+        where = None if stream is self.device else _NamedStream(repr(stream), stream)
+        launcher = self._launcher(
+            kernel, bytes(settings), signature(operands), self._group_size, where, forced
+        )
         if launcher is None:
-            # The caller may go on to change its settings.
-            settings = kernel.settings.from_buffer_copy(settings)
-            launcher = self._launcher(kernel, inputs, settings, group_size, stream, forced)
-            if len(self._launchers) >= _MOST_LAUNCHERS:
-                self._launchers.clear()
-            self._launchers[key] = launcher
-        return launcher([x for x in inputs if x is not None])
+            return None
+        return kernel.Results._make(launcher([x for x in operands if x is not None]))
 
-    def _launcher(
+    def _make_launcher(
         self,
         kernel: Kernel,
-        inputs: Inputs,
-        settings: Structure,
+        record: bytes,
+        encoded: bytes,
         group_size: int,
-        stream: StreamOrDevice,
+        where: _NamedStream | None,
         forced: bool,
-    ) -> Launcher:
-        if not is_supported(kernel, inputs) or not self._is_sound(
-            variant_of(kernel, inputs, settings), group_size, forced
-        ):
-            return lambda _: None
-        plan = make_plan(self._dialect, kernel, inputs, settings, group_size, stream)
-        present = [x is not None for x in inputs]
+    ) -> Launcher | None:
+        """None if the fallback must serve."""
+        given, settings = specs(kernel, encoded), kernel.settings.from_buffer_copy(record)
+        if not is_supported(kernel, given, settings):
+            return None
+        variant = variant_of(kernel, given, settings)
+        if not self._is_sound(variant, group_size, forced):
+            return None
+        stream = where.stream if where else self.device
+        plan = make_plan(Target(self._dialect, group_size, stream), variant, given, settings)
 
         # MLX misnumbers the axes of a custom function that is given None among its arrays.
-        def spread(values: Sequence[Any]) -> list[Any]:
+        def spread(values: Sequence[Any]) -> Operands:
             remaining = iter(values)
-            return [next(remaining) if is_present else None for is_present in present]
+            return kernel.Operands._make(None if x is None else next(remaining) for x in given)
 
-        def relaunch(arrays: Inputs) -> Sequence[mx.array]:
-            outputs = self.launch(kernel, arrays, settings, stream, forced)
-            return outputs or fallback.launch(kernel, arrays, settings, stream)
+        def relaunch(operands: Operands) -> Results:
+            results = self.launch(kernel, operands, settings, stream, forced)
+            return results or fallback.launch(kernel, operands, settings, stream)
 
-        def vmap(arrays: Inputs, axes: Sequence[int | None]) -> tuple[list[mx.array], list[int]]:
+        def vmap(arrays: Arrays, axes: Sequence[int | None]) -> tuple[Arrays, list[int]]:
             outputs = transforms.vmap(relaunch, kernel, spread(arrays), spread(axes))
             return outputs, [0] * len(outputs)
 
-        def vjp(arrays: Inputs, cotangents: Inputs, outputs: Inputs) -> list[mx.array | None]:
-            return transforms.vjp(kernel, settings, spread(arrays), outputs, cotangents)
+        def vjp(arrays: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
+            pulled = transforms.vjp(kernel, settings, spread(arrays), outputs, cotangents)
+            return [x for x in pulled if x is not None]
 
-        def jvp(arrays: Inputs, tangents: Inputs) -> list[mx.array]:
+        def jvp(arrays: Arrays, tangents: Arrays) -> Arrays:
             return transforms.jvp(relaunch, kernel, settings, spread(arrays), spread(tangents))
 
         function: Any = mx.custom_function(lambda arrays: plan(spread(arrays)))
@@ -113,18 +122,19 @@ class GpuBackend:
         launcher: Launcher = function
         return launcher
 
+    def _find_fault(self, variant: Variant, group_size: int) -> str | None:
+        target = Target(self._dialect, group_size, self.device)
+
+        def launch(operands: Operands, settings: Structure) -> Results:
+            return variant.kernel.Results(*make_plan(target, variant, operands, settings)(operands))
+
+        return selfcheck.find_fault(launch, variant)
+
     def _is_sound(self, variant: Variant, group_size: int, forced: bool) -> bool:
         """Whether a variant passed its check. If not, raise when forced, or else warn once."""
         kernel = variant.kernel
-
-        def launch(inputs: Inputs, settings: Structure) -> Sequence[mx.array]:
-            plan = make_plan(self._dialect, kernel, inputs, settings, group_size, self.device)
-            return plan(inputs)
-
         with self._checking:
-            if (variant, group_size) not in self._faults:
-                self._faults[variant, group_size] = selfcheck.find_fault(launch, variant)
-            fault = self._faults[variant, group_size]
+            fault = self._fault(variant, group_size)
             if fault is None:
                 return True
             failure = f"The {self._dialect.name} kernel {kernel.name} failed its first-use check"

@@ -1,18 +1,13 @@
 // A position's rank is the number of positions that beat it, counted in threadgroup memory.
 
 #include "../ranking.h"
-#include "open_launch.h"
 
 MC_SHARED int rank_keys[mc::kLargestRankedCanvas];
 MC_SHARED uint16_t order[mc::kLargestRankedCanvas];
-const mc::Acceptance settings = mc::read_settings<mc::Acceptance>(launch_words);
 const int canvas = launch.width;
-const mc::Long start = mc::Long(at.row) * canvas;
-const auto eligible = mc::if_given(launch.given.candidates, candidates, start);
 
 for (int i = at.index; i < canvas; i += at.group_size) {
-  rank_keys[i] =
-      mc::rank_key(float(scores[start + i]), mc::is_set(eligible, i), settings.ascending != 0);
+  rank_keys[i] = mc::rank_key(float(scores[i]), mc::is_set(candidates, i), settings.ascending != 0);
 }
 mc::group_barrier();
 
@@ -26,7 +21,7 @@ for (int i = at.index; i < canvas; i += at.group_size) {
 }
 mc::group_barrier();
 
-const int count = mc::accepted_ranks(settings, rank_keys, order, canvas);
+const int taken = mc::accepted_ranks(settings, rank_keys, order, canvas);
 for (int rank = at.index; rank < canvas; rank += at.group_size) {
-  accepted[start + order[rank]] = rank < count;
+  accepted[order[rank]] = rank < taken;
 }

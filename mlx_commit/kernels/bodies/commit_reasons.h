@@ -3,11 +3,10 @@
 #include "../policy.h"
 #include "open_canvas.h"
 
-const mc::Stops stops = {stop_ids, mc::read_settings<mc::Selection>(launch_words).stop_count};
-const mc::Long committed = mc::as_count(lengths[at.row]);
+const mc::Long committed = mc::as_count(lengths[0]);
 const int covered = int(mc::within(committed, mc::Long(0), mc::Long(canvas)));
-const bool ends = mc::first_stop(group, stops, token_ids + start, covered) < covered;
+const bool ends = mc::first_stop(group, stop_ids, token_ids.values, covered) < covered;
 if (group.index == 0) {
-  const bool jumps = launch.given.jump_rows && bool(jump_rows[at.row]);
-  reasons[at.row] = mc::reason_for(committed > 0, jumps, ends);
+  const bool jumps = jump_rows.given && jump_rows.values[0];
+  reasons[0] = mc::reason_for(committed > 0, jumps, ends);
 }

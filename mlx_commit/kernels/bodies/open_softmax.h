@@ -2,5 +2,7 @@
 
 #include "open_logits.h"
 
-const mc::Tiles tiles = mc::tiles_of(summaries, at.row, row.vocab);
-const mc::Softmax softmax = mc::merge_tiles(tiles, at.lane, row_temperature, settings.softcap);
+const mc::Tiles tiles = mc::tiles_of(summaries, row.vocab);
+// A cutoff of NaN makes the position unusable, as a temperature of NaN does.
+const mc::Softmax softmax = mc::merge_tiles(
+    tiles, at.lane, mc::is_nan(row.cutoff) ? row.cutoff : settings.temperature, settings.softcap);

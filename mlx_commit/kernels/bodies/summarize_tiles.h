@@ -1,16 +1,15 @@
-// The one full read of the logits. There is no threadgroup memory and no barrier.
+// The one full read of the logits. There is no threadgroup memory and no barrier. A simdgroup takes
+// two tiles, to spread the cost of finding the row.
 
 #include "open_logits.h"
 
-const int tile_count = mc::tile_count(row.vocab);
-const int first = at.x / mc::kLanes * mc::kTilesPerSimdgroup;
-const int end = mc::at_most(first + mc::kTilesPerSimdgroup, tile_count);
+const int first = at.x / mc::kLanes * 2;
+const int end = mc::at_most(first + 2, mc::tile_count(row.vocab));
+const float scaled_by = mc::scoring_temperature(settings.temperature);
 MC_NO_UNROLL
 for (int tile = first; tile < end; ++tile) {
-  const mc::Summary summary =
-      mc::summarize(row, tile, at.lane, mc::scoring_temperature(row_temperature), settings.softcap);
+  const mc::Summary summary = mc::summarize(row, tile, at.lane, scaled_by, settings.softcap);
   if (at.lane == 0) {
-    reinterpret_cast<MC_IN_DEVICE mc::Summary*>(summaries)[mc::Long(at.row) * tile_count + tile] =
-        summary;
+    reinterpret_cast<MC_IN_DEVICE mc::Summary*>(summaries)[tile] = summary;
   }
 }

@@ -15,4 +15,4 @@ MC_UNROLL
 for (int i = 0; i < mc::kPerLane; ++i) {
   x[i] = mc::weight_of(x[i]) * peak_probability;
 }
-mc::store_tile(probabilities + mc::Long(at.row) * row.vocab, row.vocab, start, at.lane, x);
+mc::store_tile(probabilities, row.vocab, start, at.lane, x);

@@ -11,12 +11,10 @@ const int greedy =
     mc::at_most(mc::first_token_with(x, start, at.lane, softmax.peak), row.vocab - 1);
 
 mc::Long sampled = greedy;
-if (launch.given.token_ids) {
-  sampled = mc::Long(
-      token_ids[mc::offset_of(at.row, &token_ids_shape[0], &token_ids_strides[0], token_ids_ndim)]);
-} else if (launch.given.keys && softmax.usable && row_temperature > 0) {
-  const auto key = keys + mc::row_serving(at.row, launch.given.keys) * keys_strides[0];
-  const mc::Dice dice = {{key[0], key[keys_strides[1]]}, uint32_t(at.row % launch.given.keys)};
+if (token_ids.given) {
+  sampled = mc::Long(token_ids.values[0]);
+} else if (keys.given && softmax.usable && settings.temperature > 0) {
+  const mc::Dice dice = mc::dice_of(keys, at.row, settings.first_position);
   sampled = mc::draw_token(row, tiles, softmax.curve, dice, at.lane);
 }
 
@@ -27,11 +25,11 @@ if (at.lane == 0) {
   const float best = cap != 0
                          ? cap * mc::precise_tanh(mc::within(softmax.peak / cap, -20.0f, 20.0f))
                          : softmax.peak;
-  sampled_ids[at.row] = int(sampled);
-  sampled_confidence[at.row] = mc::at_most(weight, 1.0f) / softmax.mass;
-  greedy_ids[at.row] = greedy;
-  greedy_confidence[at.row] = 1 / softmax.mass;
-  entropy[at.row] = mc::at_least(log_mass - MC_LN2 * softmax.moment / softmax.mass, 0.0f);
-  log_normalizer[at.row] = best / softmax.curve.temperature + log_mass;
-  peak[at.row] = softmax.has_nan ? mc::not_a_number() : softmax.peak;
+  sampled_ids[0] = int(sampled);
+  sampled_confidence[0] = mc::at_most(weight, 1.0f) / softmax.mass;
+  greedy_ids[0] = greedy;
+  greedy_confidence[0] = 1 / softmax.mass;
+  entropy[0] = mc::at_least(log_mass - MC_LN2 * softmax.moment / softmax.mass, 0.0f);
+  log_normalizer[0] = best / softmax.curve.temperature + log_mass;
+  peak[0] = softmax.has_nan ? mc::not_a_number() : softmax.peak;
 }

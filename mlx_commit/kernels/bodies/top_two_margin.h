@@ -19,5 +19,5 @@ for (int tile = at.lane; tile < tiles.count; tile += mc::kLanes) {
 second = mc::lanes_max(second);
 if (at.lane == 0) {
   const float weight = mc::weight_of(mc::gap_of(softmax.curve, second));
-  margin[at.row] = mc::at_least(1 - weight, 0.0f) / softmax.mass;
+  margin[0] = mc::at_least(1 - weight, 0.0f) / softmax.mass;
 }

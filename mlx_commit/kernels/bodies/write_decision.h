@@ -2,15 +2,15 @@
 
 for (int i = group.index; i < canvas; i += group.size) {
   if (decision.jumps) {
-    mc::put(commit_ids + start + i, greedy_ids[start + i]);
+    mc::put(commit_ids + i, greedy_ids[i]);
   } else {
-    mc::put(commit_ids + start + i, sampled_ids[start + i]);
+    mc::put(commit_ids + i, sampled_ids[i]);
   }
 }
 if (group.index == 0) {
-  mc::put(normal_lengths + at.row, decision.normal);
-  mc::put(commit_lengths + at.row, decision.length);
-  jump_rows[at.row] = decision.jumps && decision.length > 0;
-  next_ponder[at.row] = decision.ponder;
-  next_stagnation[at.row] = decision.stagnation;
+  mc::put(normal_lengths, decision.normal);
+  mc::put(commit_lengths, decision.length);
+  jump_rows[0] = decision.jumps && decision.length > 0;
+  next_ponder[0] = decision.ponder;
+  next_stagnation[0] = decision.stagnation;
 }

@@ -1,4 +1,4 @@
-#include "helpers.h"
+#include "thread_pool.h"
 
 #include <condition_variable>
 #include <deque>

@@ -1,0 +1,91 @@
+// The edits to one position's logits: the masks, and the table that mark_tokens makes.
+#pragma once
+
+#include "contract.h"
+#include "tiles.h"
+
+namespace mlx_commit::MLX_COMMIT_ISA {
+
+class TokenEdits {
+ public:
+  template <typename Call>
+  TokenEdits(const Call& call, int64_t position)
+      : allowed_(call.allowed.template at<uint32_t>(position)),
+        allowed_words_(call.allowed.length),
+        suppressed_(call.suppressed.template at<uint32_t>(position)),
+        adjusted_ids_(call.adjusted_ids.template at<int32_t>(position)),
+        adjusted_count_(call.adjusted_ids.length),
+        adjustments_(call.adjustments.template at<float>(position)) {}
+
+  bool has_masks() const { return allowed_ || suppressed_; }
+  bool is_empty() const { return !has_masks() && !adjusted_count_; }
+
+  // Writes which of these tokens the masks keep, and returns whether that is all of them.
+  bool kept(int64_t first, int length, uint32_t* words) const {
+    const int64_t start = first / kMaskWord;
+    const int count = (length + kMaskWord - 1) / kMaskWord;
+    const int covered = allowed_ ? min<int64_t>(max<int64_t>(allowed_words_ - start, 0), count) : 0;
+    __builtin_memset(words, allowed_ ? 0 : 0xff, count * sizeof(uint32_t));
+    if (covered) {
+      __builtin_memcpy(words, allowed_ + start, covered * sizeof(uint32_t));
+    }
+    for (int i = 0; suppressed_ && i < count; ++i) {
+      words[i] &= ~suppressed_[start + i];
+    }
+    uint32_t all = ~0u;
+    for (int i = 0; i < count; ++i) {
+      all &= words[i];
+    }
+    return all == ~0u;
+  }
+
+  bool adjusts(int64_t first, int length) const {
+    const int64_t entry = entry_from(first);
+    return entry < adjusted_count_ && adjusted_ids_[entry] < first + length;
+  }
+
+  void adjust(int64_t first, int length, float* logits) const {
+    int64_t previous = -1;
+    for (int64_t entry = entry_from(first);
+         entry < adjusted_count_ && adjusted_ids_[entry] < first + length; ++entry) {
+      const int64_t id = adjusted_ids_[entry];
+      if (id != previous) {
+        const float* adjustment = adjustments_ + entry * kAdjustment;
+        const float bias = adjustment[0], penalty = adjustment[1], deduction = adjustment[2];
+        const float logit = logits[id - first] + bias;
+        logits[id - first] = (logit < 0 ? logit * penalty : logit / penalty) - deduction;
+      }
+      previous = id;
+    }
+  }
+
+  float edited(int64_t id, float logit) const {
+    if (has_masks()) {
+      uint32_t word;
+      kept(id, 1, &word);
+      logit = word >> id % kMaskWord & 1 ? logit : -kInfinity;
+    }
+    adjust(id, 1, &logit);
+    return logit;
+  }
+
+ private:
+  // The first entry of the table whose id is at least this one.
+  int64_t entry_from(int64_t id) const {
+    int64_t low = 0, high = adjusted_count_;
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      adjusted_ids_[middle] < id ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+
+  const uint32_t* allowed_;
+  int64_t allowed_words_;
+  const uint32_t* suppressed_;
+  const int32_t* adjusted_ids_;
+  int64_t adjusted_count_;
+  const float* adjustments_;
+};
+
+}  // namespace mlx_commit::MLX_COMMIT_ISA

@@ -1,0 +1,95 @@
+// Passes over one tile of logits.
+#pragma once
+
+#include "floats.h"
+
+namespace mlx_commit::MLX_COMMIT_ISA {
+
+// A tile stays in the first-level cache between its passes, and is short enough to sum in float32.
+constexpr int kTile = 2048;
+// A tile's length is a multiple of this: the four vectors of a step at the widest.
+constexpr int kBlock = 64;
+
+// Fetches two vectors' worth of the next tile, while the arithmetic of this one hides the wait.
+template <typename T>
+ALWAYS_INLINE void prefetch_next_tile(const T* values) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(values) + kTile * sizeof(T);
+  for (unsigned line = 0; line < 2 * kLanes * sizeof(T); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+  }
+}
+
+// Appends a tile's logits from floor to ceiling, in any order. It may write a vector past the end.
+template <typename T>
+__attribute__((noinline)) float* append_between(const T* values, int length, float floor,
+                                                float ceiling, float* end) {
+  for (int i = 0; i < length; i += 2 * kLanes) {
+    prefetch_next_tile(values + i);
+    const Pair x = load_unordered(values + i);
+    end = append_between(x.first, splat(floor), splat(ceiling), end);
+    end = append_between(x.second, splat(floor), splat(ceiling), end);
+  }
+  return end;
+}
+
+// A tile's logits from floor to ceiling, followed by two vectors of -inf.
+struct Picked {
+  alignas(64) float values[kTile + kBlock];
+  int length;
+
+  template <typename T>
+  Picked(const T* tile, int tile_length, float floor, float ceiling) {
+    length = append_between(tile, tile_length, floor, ceiling, values) - values;
+    store(values + length, splat(-kInfinity));
+    store(values + length + kLanes, splat(-kInfinity));
+  }
+};
+
+struct Range {
+  float low, high;  // at least one of them is NaN if any value is
+};
+
+// Compares the values' bits as integers, which takes 16-bit floats two to a lane, and which, unlike
+// a float maximum, cannot lose a NaN.
+template <typename Signed, typename Unsigned, typename T>
+ALWAYS_INLINE Range range_as(const T* values, int length, bool prefetches) {
+  constexpr int kCount = sizeof(Floats) / sizeof(T);
+  using Signeds = Vector<Signed, kCount>;
+  using Unsigneds = Vector<Unsigned, kCount>;
+  Signeds signed_max = ~Signeds{};  // Only its sign matters if no value is positive.
+  Unsigneds unsigned_max = {};
+  for (int i = 0; i < length; i += 2 * kCount) {
+    for (int ahead = 0; prefetches && ahead < 2 * kCount; ahead += 2 * kLanes) {
+      prefetch_next_tile(values + i + ahead);
+    }
+    const auto a = load<Unsigneds>(values + i), b = load<Unsigneds>(values + i + kCount);
+    signed_max = max(signed_max, max(bit_cast<Signeds>(a), bit_cast<Signeds>(b)));
+    unsigned_max = max(unsigned_max, max(a, b));
+  }
+  const Signed most_positive = reduce_max(signed_max);
+  const Signed most_negative = reduce_max(unsigned_max);
+
+  // With only one sign present, the other end of the range is the value nearest to zero.
+  Signed nearest_zero = 0;
+  if (most_positive < 0 || most_negative >= 0) {
+    Unsigneds unsigned_min = unsigned_max;
+    for (int i = 0; i < length; i += 2 * kCount) {
+      unsigned_min =
+          min(unsigned_min, min(load<Unsigneds>(values + i), load<Unsigneds>(values + i + kCount)));
+    }
+    nearest_zero = reduce_min(unsigned_min);
+  }
+  return {to_float(bit_cast<T>(most_negative < 0 ? most_negative : nearest_zero)),
+          to_float(bit_cast<T>(most_positive >= 0 ? most_positive : nearest_zero))};
+}
+
+template <typename T>
+ALWAYS_INLINE Range range_of(const T* values, int length, bool prefetches = false) {
+  if constexpr (sizeof(T) == 2) {
+    return range_as<int16_t, uint16_t>(values, length, prefetches);
+  } else {
+    return range_as<int32_t, uint32_t>(values, length, prefetches);
+  }
+}
+
+}  // namespace mlx_commit::MLX_COMMIT_ISA

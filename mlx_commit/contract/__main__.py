@@ -1,0 +1,3 @@
+from .codegen import cpu_header
+
+print(cpu_header(), end="")

@@ -1,0 +1,89 @@
+"""The C++ that follows from the declarations. `make generate` rewrites `csrc/simd/contract.h`."""
+
+from collections.abc import Iterable, Iterator
+from ctypes import Structure, c_float, c_int32
+from enum import IntEnum
+from functools import cache
+
+from . import KERNELS, settings
+from .schema import Kernel
+from .settings import GpuSize, Ranking, Reason, Size, fields_of
+
+ROW_SETTINGS = "row_settings"
+_SCALARS: dict[type, str] = {c_float: "float", c_int32: "int"}
+
+
+def _camel(name: str) -> str:
+    return name.title().replace("_", "")
+
+
+def _enumerations(kinds: Iterable[type[IntEnum]]) -> Iterator[str]:
+    for kind in kinds:
+        values = ", ".join(f"k{_camel(member.name)} = {member.value}" for member in kind)
+        yield f"enum {{ {values} }};"
+
+
+def _records() -> Iterator[str]:
+    for record in vars(settings).values():
+        if isinstance(record, type) and issubclass(record, Structure) and record is not Structure:
+            fields = fields_of(record).items()
+            members = (f"{_SCALARS.get(kind, kind.__name__)} {name};" for name, kind in fields)
+            yield f"struct {record.__name__} {{ {' '.join(members)} }};"
+
+
+@cache
+def settings_by_row(kernel: Kernel) -> list[str]:
+    """The operands that give the setting of the same name a value for each row."""
+    return [x.name for x in kernel.inputs if x.name in fields_of(kernel.settings)]
+
+
+def gpu_records() -> list[str]:
+    return [*_enumerations([Reason, Ranking, Size, GpuSize]), *_records()]
+
+
+def _cpu_call(kernel: Kernel) -> Iterator[str]:
+    """A struct that holds a task's arrays by name."""
+    call, record = f"{_camel(kernel.name)}Call", kernel.settings.__name__
+    yield f"struct {call} : Task {{"
+    for slot, x in enumerate(kernel.inputs):
+        yield f"  const Operand {x.name}{{inputs[{slot}], k{_camel(x.extent.name)}, units}};"
+    for slot, y in enumerate(kernel.outputs):
+        yield f"  const Operand {y.name}{{outputs[{slot}], kPosition, units}};"
+    yield f"  {record} settings(int64_t unit) const {{"
+    source = "record"
+    if ROW_SETTINGS in kernel.Operands._fields:
+        source = f"{ROW_SETTINGS} ? {ROW_SETTINGS}.at<uint32_t>(unit) : record"
+    yield f"    auto settings = load<{record}>({source});"
+    yield from (f"    {name}.apply_to(settings.{name}, unit);" for name in settings_by_row(kernel))
+    yield from ("    return settings;", "  }", "};", f"void {kernel.name}(const {call}& call);", "")
+
+
+def _cpu_table_entry(kernel: Kernel) -> str:
+    work, names = kernel.work, [*kernel.Operands._fields, *kernel.Results._fields]
+    fields = {
+        "name": f'"{kernel.name}"',
+        "run": f"[](const Task& task) {{ {kernel.name}({{task}}); }}",
+        "unit": f"Unit::k{_camel(work.unit.name)}",
+        "across": names.index(work.across) if work.across else 0,
+        "in_place": bin(sum(x.in_place << slot for slot, x in enumerate(kernel.inputs))),
+        "grain": work.grain,
+        "scratch": work.scratch,
+    }
+    return "  {" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "}, \\"
+
+
+def cpu_header() -> str:
+    return "\n".join(
+        [
+            "// Written by `make generate` from mlx_commit/contract/. Do not edit.",
+            "// clang-format off",
+            '#pragma once\n\n#include "values.h"\n\nnamespace mlx_commit::MLX_COMMIT_ISA {\n',
+            *_enumerations([Reason, Ranking, Size]),
+            *_records(),
+            "",
+            *(line for kernel in KERNELS.values() for line in _cpu_call(kernel)),
+            "#define MLX_COMMIT_KERNELS \\",
+            *map(_cpu_table_entry, KERNELS.values()),
+            "\n}  // namespace mlx_commit::MLX_COMMIT_ISA\n",
+        ]
+    )

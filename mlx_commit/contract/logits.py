@@ -1,0 +1,239 @@
+"""The kernels that read logits, [batch, ..., vocab], and the two that prepare their options.
+
+Edits to single tokens become masks and a short table of adjustments. Filters become a cutoff for
+each position: the lowest logit that is kept, or NaN where a row's own filter is out of range.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from .samples import ROWS, VOCAB, id_lists, in_pairs, vocabulary
+from .schema import (
+    Extent,
+    Kernel,
+    Mismatch,
+    Operand,
+    Operands,
+    Output,
+    Probe,
+    Results,
+    Threads,
+    Unit,
+    Work,
+)
+from .settings import LOGIT_TYPES, Drawing, Edits, Filters, GpuSize, Rounding, Scaling, Size
+
+POSITION, ROW, RUN, SHARED = Extent
+
+# Twice the documented errors, since the fallback has them too.
+PROBABILITY_TOLERANCE = 4e-5
+LOG_TOLERANCE = 4e-4
+_LEAST_LIKELY_DRAW = 1e-9
+
+
+def _by_row(name: str, dtype: mx.Dtype, sample: Callable[[], Any], exact: bool = True) -> Operand:
+    return Operand(name, dtype, RUN, sample, optional=True, exact=exact)
+
+
+def _mask_words(_: Operands, settings: Edits) -> int:
+    return int(-(-settings.vocab // Size.MASK_WORD))
+
+
+def _adjusted_count(operands: Operands, _: object = None) -> int:
+    lists = operands.recent_ids, operands.bias_ids
+    return max(sum(ids.shape[-1] for ids in lists if ids is not None), 1)
+
+
+_EDIT_LISTS = "suppress_ids", "recent_ids", "bias_ids", "biases"
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
+
+MARK_TOKENS = Kernel(
+    "mark_tokens",
+    Edits,
+    inputs=(
+        _by_row("suppress_ids", mx.int32, lambda: id_lists(0, 40, rows=1), exact=False),
+        _by_row("recent_ids", mx.int32, lambda: id_lists(1, 300), exact=False),
+        _by_row("bias_ids", mx.int32, lambda: id_lists(2, 9), exact=False),
+        _by_row("biases", mx.float32, lambda: [[n / 4 - 1 for n in range(9)]]),
+        _by_row("repetition_penalty", mx.float32, lambda: [1, 1.5, 0, 2, math.inf, 1, 1, 0.5]),
+        _by_row("presence_penalty", mx.float32, lambda: [0, 1, 0, -1, 0, math.nan, 0, 2]),
+        _by_row("frequency_penalty", mx.float32, lambda: [0, 0.25, 0, 1, 0, 0, -math.inf, 0]),
+    ),
+    outputs=(
+        Output("suppressed", mx.uint32, ROW, _mask_words),
+        Output("adjusted", mx.uint32, ROW, _mask_words),
+        # Every recent or biased id, sorted, with the last token in place of padding. Each has the
+        # whole adjustment of its token, and a NaN bias if the row's penalties are out of range.
+        Output("adjusted_ids", mx.int32, ROW, _adjusted_count),
+        Output(
+            "adjustments",
+            mx.float32,
+            ROW,
+            lambda operands, _: Size.ADJUSTMENT * _adjusted_count(operands),
+        ),
+    ),
+    work=Work(Unit.ROW, Threads.PER_COLUMN, grain=1 << 17, across="suppressed", scratch=4),
+    probes=(
+        Probe(Edits(VOCAB, 1.25, 0.5, 0.125), _EDIT_LISTS),
+        Probe(Edits(VOCAB), ["recent_ids", *_PENALTIES]),
+        Probe(Edits(2**14 + 1, 1), ["suppress_ids"], {"suppress_ids": lambda: [[2**14], [9000]]}),
+    ),
+    differentiable=True,
+)
+
+# Every kernel on logits starts with these operands.
+EDITED = (
+    Operand("logits", mx.bfloat16, POSITION, lambda: in_pairs(vocabulary().logits), in_place=True),
+    _by_row("temperature", mx.float32, lambda: [0.8, 1.0, 0.0, 1.5, 0.6, 1.0, 2.0, 1.0]),
+    _by_row("allowed", mx.uint32, lambda: vocabulary().allowed),
+    _by_row("suppressed", mx.uint32, lambda: vocabulary().suppressed),
+    _by_row("adjusted", mx.uint32, lambda: vocabulary().adjusted),
+    _by_row("adjusted_ids", mx.int32, lambda: vocabulary().adjusted_ids),
+    _by_row("adjustments", mx.float32, lambda: vocabulary().adjustments),
+)
+_CUTOFFS = [-math.inf, 0.0, 7.5, -math.inf, 7.25, 0.0, math.nan, 7.0]
+FILTERED = (
+    *EDITED,
+    Operand("cutoff", mx.float32, POSITION, lambda: in_pairs(_CUTOFFS), optional=True, exact=True),
+)
+EVERY_EDIT = tuple(operand.name for operand in EDITED if operand.optional)
+EVERY_OPTION = (*EVERY_EDIT, "cutoff")
+
+_SUMMARY_FLOATS = 3
+_SUMMARIZE_TILES = Kernel(
+    "summarize_tiles",
+    Scaling,
+    inputs=FILTERED,
+    outputs=(
+        Output(
+            "summaries",
+            mx.float32,
+            POSITION,
+            lambda operands, _: -(-operands.logits.shape[-1] // GpuSize.TILE) * _SUMMARY_FLOATS,
+        ),
+    ),
+    work=Work(Unit.POSITION, Threads.SIMDGROUP_PER_TWO_TILES, grain=0),
+)
+ON_LOGITS = Work(
+    Unit.POSITION, Threads.SIMDGROUP, grain=1 << 19, widest=2**24, prepare=_SUMMARIZE_TILES
+)
+
+
+def _tokens_kept(operands: Operands, found: Results) -> Results:
+    """Two cutoffs are the same if they keep the same tokens."""
+    reaches = operands.logits >= mx.maximum(found.least_kept[..., None], -1e30)
+    return found._replace(least_kept=reaches.sum(axis=-1))
+
+
+FIND_CUTOFF = Kernel(
+    "find_cutoff",
+    Filters,
+    inputs=(
+        *EDITED,
+        _by_row("top_k", mx.int32, lambda: [0, 1, 4, VOCAB, -1, 2, 0, 9], exact=False),
+        _by_row("top_p", mx.float32, lambda: [1, 0.5, 0.8, 0.3, 1, 1, 0, 1]),
+        _by_row("min_p", mx.float32, lambda: [0, 0, 0, 0.1, 0, 0, 0, 1]),
+    ),
+    outputs=(
+        Output("least_kept", mx.float32, POSITION),
+        # The cutoff of no filter at all: -inf, or NaN where `least_kept` is.
+        Output("unfiltered", mx.float32, POSITION),
+    ),
+    work=replace(ON_LOGITS, threads=Threads.THREADGROUP, scratch=9),
+    probes=(
+        Probe(Filters(VOCAB, 1, 0, top_k=3, top_p=1)),
+        Probe(Filters(VOCAB, 1, 30, top_k=6, top_p=0.7), EVERY_EDIT),
+        Probe(Filters(VOCAB, 1, 0, top_p=0.6), EVERY_EDIT),
+        Probe(Filters(VOCAB, 1, 30, top_p=1, min_p=0.2), ["temperature"]),
+        Probe(Filters(VOCAB, 1, 0), ["top_k", "top_p", "min_p"]),
+    ),
+    observe=_tokens_kept,
+)
+
+
+def _sound_draws(operands: Operands, found: Results) -> Results:
+    """Checks what only the draws show, and hides the ids of unusable positions: any will do."""
+    greedy, vocab = found.greedy_ids, operands.logits.shape[-1]
+    if mx.any((greedy < 0) | (greedy >= vocab)):
+        raise Mismatch(f"greedy_ids holds an id outside the vocabulary: {greedy.tolist()}.")
+    unusable = mx.isnan(found.entropy)
+    if operands.keys is not None:
+        if mx.any(found.sampled_confidence < _LEAST_LIKELY_DRAW):
+            raise Mismatch("it drew a token with next to no probability.")
+        if mx.all(unusable | mx.equal(found.sampled_ids, greedy)):
+            raise Mismatch("every draw is the greedy token.")
+    return found._replace(
+        sampled_ids=mx.where(unusable, 0, found.sampled_ids),
+        greedy_ids=mx.where(unusable, 0, greedy),
+        peak=mx.where(unusable, 0, found.peak),
+    )
+
+
+def _likely_ids() -> list[Any]:
+    return in_pairs([vocabulary().likely[row][row] for row in range(ROWS)])
+
+
+KEYS = _by_row("keys", mx.uint32, lambda: vocabulary().keys)
+
+TOKEN_STATS = Kernel(
+    "token_stats",
+    Drawing,
+    inputs=(*FILTERED, KEYS, Operand("token_ids", mx.int32, POSITION, _likely_ids, optional=True)),
+    outputs=(
+        Output("sampled_ids", mx.int32, POSITION),
+        Output("sampled_confidence", mx.float32, POSITION, tolerance=PROBABILITY_TOLERANCE),
+        Output("greedy_ids", mx.int32, POSITION),
+        Output("greedy_confidence", mx.float32, POSITION, tolerance=PROBABILITY_TOLERANCE),
+        Output("entropy", mx.float32, POSITION, tolerance=LOG_TOLERANCE),
+        Output("log_normalizer", mx.float32, POSITION, tolerance=LOG_TOLERANCE),
+        Output("peak", mx.float32, POSITION, tolerance=4e-6),  # the highest logit, once edited
+    ),
+    work=ON_LOGITS,
+    probes=(
+        Probe(Drawing(VOCAB, 1, 0), ["keys"]),
+        Probe(Drawing(VOCAB, 1, 30), [*EVERY_OPTION, "keys"]),
+        Probe(Drawing(VOCAB, 0.7, 0), [*EVERY_OPTION, "token_ids"]),
+    ),
+    observe=_sound_draws,
+    draws=True,
+    differentiable=True,
+)
+
+TOKEN_PROBABILITIES = Kernel(
+    "token_probabilities",
+    Rounding,
+    inputs=FILTERED,
+    outputs=(
+        Output(
+            "probabilities",
+            lambda _, settings: LOGIT_TYPES[settings.output_type],
+            POSITION,
+            lambda operands, _: operands.logits.shape[-1],
+            PROBABILITY_TOLERANCE,
+        ),
+    ),
+    work=replace(ON_LOGITS, threads=Threads.SIMDGROUP_PER_TILE, grain=1 << 18),
+    probes=tuple(
+        probe
+        for output_type in range(len(LOGIT_TYPES))
+        for probe in (
+            Probe(Rounding(VOCAB, 1, 0, output_type)),
+            Probe(Rounding(VOCAB, 1, 30, output_type), EVERY_OPTION),
+        )
+    ),
+    differentiable=True,
+)
+
+TOP_TWO_MARGIN = Kernel(
+    "top_two_margin",
+    Scaling,
+    inputs=FILTERED,
+    outputs=(Output("margin", mx.float32, POSITION, tolerance=PROBABILITY_TOLERANCE),),
+    work=ON_LOGITS,
+    probes=(Probe(Scaling(VOCAB, 1, 0)), Probe(Scaling(VOCAB, 1, 30), EVERY_OPTION)),
+    differentiable=True,
+)

@@ -1,0 +1,108 @@
+"""Small seeded values for the probes, in plain lists so that they owe nothing to any device."""
+
+import math
+import random
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from .settings import Size
+
+ROWS = 8
+CANVAS = 300  # more than a threadgroup
+VOCAB = 3078  # three tiles of the GPU kernels and part of a fourth, in rows of varying alignment
+STOPS = [5, 3]
+
+
+@cache
+def canvas() -> SimpleNamespace:
+    """Rows that commit everything, run out of budget, stop, meet a NaN or a hole, jump for
+    stagnation, wait because they progress, jump for pondering, and are inactive."""
+    rng = random.Random(0)
+
+    def rows(*ranges: tuple[float, float]) -> list[list[float]]:
+        return [[rng.uniform(*bounds) for _ in range(CANVAS)] for bounds in ranges]
+
+    def ids() -> list[list[int]]:
+        return [[rng.randrange(10, 100) for _ in range(CANVAS)] for _ in range(ROWS)]
+
+    def complement(rates: list[list[float]]) -> list[list[float]]:
+        return [[1 - rate / 2 for rate in row] for row in rates]
+
+    tiny, small, large = (0, 2e-4), (0.03, 0.06), (0.5, 0.7)
+    normal = rows(tiny, small, tiny, tiny, large, large, large, small)
+    normal[3][CANVAS // 2] = math.nan
+    jump = rows(*[large] * ROWS)
+    sampled, greedy = ids(), ids()
+    sampled[2][CANVAS // 3], greedy[6][1] = STOPS
+    scores = [[rng.randrange(1, 64) / 64 for _ in range(CANVAS)] for _ in range(ROWS)]
+    scores[1][0], scores[2], scores[3] = math.nan, [0.25] * CANVAS, [math.nan] * CANVAS
+    return SimpleNamespace(
+        sampled_ids=sampled,
+        greedy_ids=greedy,
+        draft_ids=[
+            [-1 if i == 1 + row**2 else x for i, x in enumerate(sampled[row])]
+            for row in range(ROWS)
+        ],
+        normal_failure=normal,
+        jump_failure=jump,
+        previous_failure=[[0.0 if row == 4 else 1.0] * CANVAS for row in range(ROWS)],
+        sampled_confidence=complement(normal),
+        greedy_confidence=complement(jump),
+        entropy=[[0.0 if math.isnan(rate) else 3 * rate for rate in row] for row in normal],
+        valid=[[(row, i) != (0, CANVAS - 2) for i in range(CANVAS)] for row in range(ROWS)],
+        scores=scores,
+        candidates=[[row < 7 and rng.random() < 0.8 for _ in range(CANVAS)] for row in range(ROWS)],
+        stops_by_row=[[STOPS[0], sampled[row][2 * row]] for row in range(ROWS)],
+    )
+
+
+@cache
+def vocabulary() -> SimpleNamespace:
+    """Rows with a few likely tokens all over the vocabulary, one with a tie and one with a NaN.
+
+    In each, one likely token is suppressed, another is not allowed, and two are adjusted.
+    """
+    rng = random.Random(1)
+    logits = [[rng.uniform(-14, -4) for _ in range(VOCAB)] for _ in range(ROWS)]
+    likely = [[VOCAB - 1, *rng.sample(range(VOCAB - 1), 12)] for _ in range(ROWS)]
+    for row, tokens in zip(logits, likely, strict=True):
+        for token in tokens:
+            row[token] = rng.uniform(7, 9)
+        row[tokens[1]] = -math.inf
+    logits[1][likely[1][5]] = logits[1][likely[1][6]] = 9.5
+    logits[5][VOCAB // 2] = math.nan
+    adjusted = [sorted([*tokens[3:5], tokens[3] ^ 1]) for tokens in likely]
+    return SimpleNamespace(
+        logits=logits,
+        likely=likely,
+        suppressed=[_mask(tokens[2:3]) for tokens in likely],
+        # A word short, which bars the last tokens.
+        allowed=[[word ^ 0xFFFFFFFF for word in _mask(tokens[7:8])[:-1]] for tokens in likely],
+        adjusted=[_mask(tokens) for tokens in adjusted],
+        adjusted_ids=adjusted,
+        adjustments=[[0.5, 1.25, 0.0, -1.0, 1.0, 0.25, 0.0, 0.875, 1.5]] * ROWS,
+        keys=[[rng.getrandbits(32), row] for row in range(ROWS // 2)],
+    )
+
+
+def in_pairs(rows: list[Any]) -> list[Any]:
+    """`[rows, ...]` as `[rows / 2, 2, ...]`, since real logits have a batch and a canvas."""
+    return [rows[start : start + 2] for start in range(0, len(rows), 2)]
+
+
+def id_lists(seed: int, count: int, rows: int = ROWS) -> list[list[int]]:
+    """Ids with repeats, neighbours and padding, and some past the vocabulary."""
+    rng = random.Random(seed)
+    common = [-1, 0, 31, 32, 33, VOCAB - 1, VOCAB, VOCAB + 40]
+    return [
+        [rng.choice([rng.choice(common), rng.randrange(VOCAB)]) for _ in range(count)]
+        for _ in range(rows)
+    ]
+
+
+def _mask(tokens: list[int]) -> list[int]:
+    words = [0] * -(-VOCAB // Size.MASK_WORD)
+    for token in tokens:
+        words[token // Size.MASK_WORD] |= 1 << token % Size.MASK_WORD
+    return words

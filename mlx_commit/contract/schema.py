@@ -1,0 +1,229 @@
+"""The terms in which a kernel is declared.
+
+A launch is made of *units* of work, such as the rows of a canvas or the positions of some logits.
+Each operand is a sequence of equally long *entries*, and each entry serves an equal run of
+consecutive units. The fallback defines what a kernel computes. Ops validate first, so a fused
+kernel may assume that the shapes fit, and that no array is empty or 0-d.
+"""
+
+import math
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import Structure
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import mlx.core as mx
+
+# A kernel's own named tuples. An optional operand that is absent is None.
+Operands: TypeAlias = Any
+Results: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    """All that a launch needs to know of an array beforehand."""
+
+    shape: Shape
+    dtype: mx.Dtype
+
+
+class Extent(Enum):
+    """What an operand has an entry for."""
+
+    POSITION = auto()  # each position of the first operand
+    ROW = auto()  # each batch row
+    RUN = auto()  # each batch row, or one for all; with two or more axes, an entry is the last
+    SHARED = auto()  # the whole launch, even under `mx.vmap`
+
+
+class Unit(Enum):
+    """What the units of a launch are."""
+
+    ELEMENT = auto()  # of the first operand
+    ROW = auto()  # of the batch
+    POSITION = auto()  # of the first operand, whose last axis is the vocabulary or a part of it
+
+
+class Threads(Enum):
+    """How many GPU threads a unit gets."""
+
+    PER_COLUMN = auto()
+    SIMDGROUP = auto()
+    SIMDGROUP_PER_TILE = auto()
+    SIMDGROUP_PER_TWO_TILES = auto()
+    THREADGROUP = auto()
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input. If it is named after a setting, it gives that setting a value for each row.
+
+    Attributes:
+        dtype: The usual type. Unless it is `exact`, any float or any integer type may stand in.
+        sample: Gives its values in the kernel's probes, as nested lists.
+        in_place: The kernel follows its strides. Other operands are made contiguous.
+    """
+
+    name: str
+    dtype: mx.Dtype
+    extent: Extent
+    sample: Callable[[], list[Any]]
+    optional: bool = False
+    exact: bool = False
+    in_place: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result, with an entry for each position or for each row.
+
+    Attributes:
+        length: Gives the size of a further, last axis.
+        tolerance: How far a fused kernel may be from the fallback.
+    """
+
+    name: str
+    dtype: mx.Dtype | Callable[[Operands, Any], mx.Dtype]
+    extent: Extent
+    length: Callable[[Operands, Any], int] | None = None
+    tolerance: float = 0
+
+
+@dataclass(frozen=True)
+class Work:
+    """The shape of a kernel's work.
+
+    Attributes:
+        across: The operand or output whose last axis is a unit's width. By default, the first.
+        grain: The elements of that array which repay waking a CPU thread: about 100 microseconds.
+        scratch: The bytes that a CPU thread needs for each column.
+        widest: The most columns that a GPU takes.
+        prepare: A kernel that a GPU runs first, on the operands of the same names. Its outputs
+            become further operands.
+    """
+
+    unit: Unit
+    threads: Threads
+    grain: int
+    across: str | None = None
+    scratch: int = 0
+    widest: int = 2**30
+    prepare: "Kernel | None" = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A small call on which a fused kernel must agree with the fallback.
+
+    Attributes:
+        given: The optional operands that it has.
+        samples: Values to use in place of those that the operands declare.
+    """
+
+    settings: Structure
+    given: Sequence[str] = ()
+    samples: Mapping[str, Callable[[], list[Any]]] = field(default_factory=dict)
+
+
+class Mismatch(Exception):
+    """A fused kernel gave a wrong answer to a probe."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A function from operands and a record of settings to outputs.
+
+    Attributes:
+        observe: Turns a probe's results into what backends must agree on, where that is not all
+            of them as they are. It may raise `Mismatch`.
+        draws: Each backend draws in its own way, so the fallback is asked only to describe the
+            tokens that the fused kernel drew.
+    """
+
+    name: str
+    settings: type[Structure]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Output, ...]
+    work: Work
+    probes: tuple[Probe, ...] = ()
+    observe: Callable[[Operands, Results], Results] | None = None
+    draws: bool = False
+    differentiable: bool = False
+
+    def present(self, operands: Operands) -> list[tuple[Operand, Any]]:
+        return [pair for pair in zip(self.inputs, operands, strict=True) if pair[1] is not None]
+
+    def is_empty(self, operands: Operands) -> bool:
+        return operands[0] is not None and not operands[0].size
+
+    def rows(self, operands: Operands) -> int:
+        """The batch size. Where every operand may serve several rows, the most that any has."""
+        if self.inputs[0].extent is not Extent.RUN:
+            batch: int = operands[0].shape[0]
+            return batch
+        return max(self.entries(operand, x.shape, 0) for operand, x in self.present(operands))
+
+    def positions(self, operands: Operands) -> Shape:
+        shape: Shape = operands[0].shape
+        return shape[:-1] if self.work.unit is Unit.POSITION else shape
+
+    def units(self, operands: Operands) -> int:
+        if self.work.unit is Unit.ROW:
+            return self.rows(operands)
+        return math.prod(self.positions(operands))
+
+    @staticmethod
+    def entries(operand: Operand, shape: Shape, units: int) -> int:
+        match operand.extent:
+            case Extent.POSITION:
+                return units
+            case Extent.ROW:
+                return shape[0]
+            case Extent.RUN:
+                return math.prod(shape[:-1] or shape)
+            case Extent.SHARED:
+                return 1
+
+    def layout(self, operands: Operands, settings: Structure) -> Results:
+        """A `Spec` for each output. The operands may be arrays or specs."""
+
+        def spec(output: Output) -> Spec:
+            by_row = output.extent is Extent.ROW
+            shape = (self.rows(operands),) if by_row else self.positions(operands)
+            if output.length:
+                shape += (output.length(operands, settings),)
+            dtype = output.dtype
+            return Spec(shape, dtype if isinstance(dtype, mx.Dtype) else dtype(operands, settings))
+
+        return self.Results._make(map(spec, self.outputs))
+
+    def misfit(self, operands: Operands) -> str | None:
+        """The name of an operand that is empty, or whose shape does not fit the others'."""
+        present = self.present(operands)
+        if empty := [operand.name for operand, x in present if 0 in x.shape]:
+            return empty[0]
+        rows, units = self.rows(operands), self.units(operands)
+        for operand, x in present:
+            entries = self.entries(operand, x.shape, units)
+            if operand.extent is Extent.POSITION:
+                positions = self.positions(operands)
+                fits = x.shape[: len(positions)] == positions
+            elif operand.extent is Extent.ROW:
+                fits = entries == rows
+            else:
+                fits = rows % entries == 0 or entries == units
+            if not fits:
+                return operand.name
+        return None
+
+    @cached_property
+    def Operands(self) -> Any:
+        names = [operand.name for operand in self.inputs]
+        return namedtuple("Operands", names, defaults=[None] * len(names))
+
+    @cached_property
+    def Results(self) -> Any:
+        return namedtuple("Results", [output.name for output in self.outputs])

@@ -1,0 +1,85 @@
+"""What commit d0447ae offered still works. surface.py recorded it there."""
+
+import json
+
+import pytest
+
+from mlx_commit import CommitPolicy
+from mlx_commit.evaluation import PrecisionPlan
+
+from . import surface
+
+RECORDED = {}
+for kind, name, value in map(
+    json.loads, (surface.FOLDER / "surface.jsonl").read_text().splitlines()
+):
+    RECORDED.setdefault(kind, {})[name] = value
+
+# A call that leaves these out works as before, with a default that corrects a wrong result.
+CORRECTED_DEFAULTS = set()
+
+
+def breaks(path, released, current):
+    """How a call that fitted the released parameters could fail or change now."""
+    released, current = ([x.split(" ", 2) for x in each] for each in (released, current))
+    known = {name: (place, kind, default) for place, (name, kind, default) in enumerate(current)}
+    for place, (name, kind, default) in enumerate(released):
+        if name not in known:
+            yield f"{path} has lost {name}"
+            continue
+        new_place, new_kind, new_default = known.pop(name)
+        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD"):
+            yield f"{path} takes {name} in another way"
+        if kind.startswith("POSITIONAL") and new_place != place:
+            yield f"{path} has moved {name}"
+        if default not in ("required", new_default) and (path, name) not in CORRECTED_DEFAULTS:
+            yield f"{path} has changed the default of {name}"
+    for name, (_, kind, default) in known.items():
+        if default == "required" and not kind.startswith("VAR_"):
+            yield f"{path} now requires {name}"
+
+
+def test_names_and_arguments():
+    current = surface.names()
+    assert sorted(RECORDED["names"].keys() - current.keys()) == []
+    found = [x for path, old in RECORDED["names"].items() for x in breaks(path, old, current[path])]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "current",
+    [
+        ["x POSITIONAL_OR_KEYWORD required"],
+        ["x KEYWORD_ONLY required", "y KEYWORD_ONLY 1"],
+        ["y POSITIONAL_OR_KEYWORD 1", "x POSITIONAL_OR_KEYWORD 0"],
+        ["x POSITIONAL_OR_KEYWORD required", "y KEYWORD_ONLY 2"],
+        ["x POSITIONAL_OR_KEYWORD required", "y KEYWORD_ONLY 1", "z KEYWORD_ONLY required"],
+    ],
+)
+def test_each_kind_of_break_is_noticed(current):
+    assert (
+        len([*breaks("f", ["x POSITIONAL_OR_KEYWORD required", "y KEYWORD_ONLY 1"], current)]) == 1
+    )
+
+
+def test_flags():
+    current = surface.flags()
+    for command, flags in RECORDED["flags"].items():
+        assert sorted(set(flags) - set(current[command])) == [], command
+
+
+@pytest.mark.parametrize("command", RECORDED["json_keys"])
+def test_json_keys(command, tmp_path):
+    current = surface.json_keys(command, tmp_path)
+    assert sorted(set(RECORDED["json_keys"][command]) - set(current)) == []
+
+
+def test_a_policy_file_opens_whole():
+    assert CommitPolicy.load(surface.FOLDER / "policy.json") == CommitPolicy(**surface.POLICY)
+
+
+def test_a_plan_file_opens_whole():
+    path = surface.FOLDER / "plan.json"
+    plan, stored = PrecisionPlan.load(path), json.loads(path.read_text())
+    assert (plan.bits, plan.nbytes) == (stored["bits"], stored["nbytes"])
+    assert len(set(plan.bits.values())) > 1
