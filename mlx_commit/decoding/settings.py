@@ -1,14 +1,25 @@
 """How tokens are drawn, and when a row ends."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import mlx.core as mx
 
 from mlx_commit import TokenStats, token_stats, top_two_margin
 from mlx_commit.decoding.protocols import TokenIds
+
+MaxRepeats = int | Literal["auto"] | None
+
+# A loop is a phrase that has come `_LOOP_COPIES` times in a row, over `_LOOP_TOKENS` or more.
+_LOOP_COPIES = 4
+_LOOP_TOKENS = 64
+_LONGEST_PHRASE = 256
+# Tables, rules, indentation and rows of numbers repeat for longer in good text.
+_LAYOUT = re.compile(r"[\s\d|:.,=_*+#~\-\u2013\u2014\u2500-\u259f]+")
+_LAYOUT_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -77,22 +88,59 @@ GREEDY = Sampling()
 class Stopping:
     """A row ends with a stop id, at `max_tokens`, or when the loop guard trips.
 
-    The guard trips when a token would follow `max_repeats` generated copies of itself. `None`
-    turns it off, and it lets `repeatable_ids` through, such as the zeros of a large number.
+    By default the guard trips when a token would carry on a phrase, of 1 to 256 tokens, that has
+    come four times in a row and fills the last 64 tokens. Given `token_text`, it allows 256
+    tokens to a phrase that is only layout, such as a table's empty cells or a rule.
+
+    With a number for `max_repeats`, it trips only when a token would follow that many generated
+    copies of itself. `None` turns it off. It never trips on `repeatable_ids` alone, such as the
+    zeros of a large number.
     """
 
     max_tokens: int = 256
     stop_token_ids: TokenIds = ()
-    max_repeats: int | None = 5
+    max_repeats: MaxRepeats = "auto"
     repeatable_ids: frozenset[int] = frozenset()
+    token_text: Callable[[Sequence[int]], str] | None = field(
+        default=None, compare=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         if self.max_tokens < 1:
             raise ValueError(f"max_tokens must be at least 1, not {self.max_tokens}")
-        if self.max_repeats is not None and self.max_repeats < 1:
-            raise ValueError(f"max_repeats must be at least 1, or None, not {self.max_repeats}")
+        limit = self.max_repeats
+        if limit is not None and limit != "auto" and (isinstance(limit, str) or limit < 1):
+            raise ValueError(f'max_repeats must be at least 1, "auto" or None, not {limit!r}')
 
     def is_loop(self, generated: Sequence[int], token: int) -> bool:
-        if self.max_repeats is None or token in self.repeatable_ids:
+        if self.max_repeats is None:
+            return False
+        if self.max_repeats == "auto":
+            return self._continues_phrase(generated, token)
+        if token in self.repeatable_ids:
             return False
         return generated[-self.max_repeats :].count(token) == self.max_repeats
+
+    def _continues_phrase(self, generated: Sequence[int], token: int) -> bool:
+        for period in range(1, min(_LONGEST_PHRASE, len(generated) // _LOOP_COPIES) + 1):
+            span = max(_LOOP_TOKENS, _LOOP_COPIES * period)
+            if generated[-period] != token or not _repeats(generated, period, span):
+                continue
+            if self.repeatable_ids.issuperset(generated[-period:]):
+                return False
+            if self._is_layout(generated[-span:]):
+                return _repeats(generated, period, max(span, _LAYOUT_TOKENS))
+            return True
+        return False
+
+    def _is_layout(self, token_ids: Sequence[int]) -> bool:
+        if self.token_text is None:
+            return False
+        # Either end may fall inside a character.
+        text = self.token_text(token_ids).strip("\N{REPLACEMENT CHARACTER}")
+        return _LAYOUT.fullmatch(text) is not None
+
+
+def _repeats(token_ids: Sequence[int], period: int, span: int) -> bool:
+    """Whether the last `span` tokens are one phrase of `period` tokens, over and over."""
+    return len(token_ids) >= span and token_ids[-span:-period] == token_ids[period - span :]

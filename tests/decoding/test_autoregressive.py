@@ -24,10 +24,11 @@ def knowing(text):
         (Stopping(2, stop_token_ids=(3,)), [2, 3], "stop"),
         (Stopping(3), [2, 3, 7], "length"),
         (Stopping(1), [2], "length"),
-        (Stopping(12), [2, 3, *[7] * 5], "loop"),
+        (Stopping(9), [2, 3, *[7] * 6, 4], "length"),
+        (Stopping(12, max_repeats=5), [2, 3, *[7] * 5], "loop"),
         (Stopping(12, max_repeats=1), [2, 3, 7], "loop"),
         (Stopping(9, max_repeats=None), [2, 3, *[7] * 6, 4], "length"),
-        (Stopping(9, repeatable_ids=frozenset({7})), [2, 3, *[7] * 6, 4], "length"),
+        (Stopping(9, max_repeats=5, repeatable_ids=frozenset({7})), [2, 3, *[7] * 6, 4], "length"),
     ],
 )
 def test_reasons_for_stopping(stopping, expected, reason, drafted):
@@ -39,7 +40,7 @@ def test_reasons_for_stopping(stopping, expected, reason, drafted):
 
 
 def test_the_guard_counts_only_generated_tokens():
-    assert run(reciting((7,) * 20), (7,) * 8, Stopping(10)).token_ids == [7] * 5
+    assert run(reciting((7,) * 20), (7,) * 8, Stopping(10, max_repeats=5)).token_ids == [7] * 5
 
 
 @pytest.mark.parametrize(("keywords", "period"), [({}, 11), ({"repetition_window": 3}, 4)])

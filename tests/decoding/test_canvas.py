@@ -160,8 +160,8 @@ def test_the_loop_guard_ends_a_row():
     def model(rows, state):
         return peaked([[7] * 4]), None
 
-    result = decode_canvas(model, [()], NOISY, Stopping(20)).finish().result
-    assert (result.token_ids, result.stop_reason) == ([7] * 5, "loop")
+    result = decode_canvas(model, [()], NOISY, Stopping(99)).finish().result
+    assert (result.token_ids, result.stop_reason) == ([7] * 64, "loop")
 
 
 @pytest.mark.parametrize("commit", [CommitPolicy(), Threshold()], ids=["policy", "rule"])
