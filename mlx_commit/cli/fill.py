@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlx_commit.cli import options, report
-from mlx_commit.cli.terminal import printable
+from mlx_commit.cli.terminal import note, printable
 from mlx_commit.decoding import Step
 from mlx_commit.decoding.adapters import FILL_WIDTH
 from mlx_commit.decoding.trace import write_trace
 
 DEFAULT_MODEL = "answerdotai/ModernBERT-base"
 
+_LONG_TEXT = 512  # tokens, from which one pass takes seconds on a CPU
 _WHY = {
     "budget": "within the failure budget",
     "jump": "forced jump, since waiting would change nothing",
@@ -45,30 +46,46 @@ def run(args: argparse.Namespace) -> int:
     if args.trace:
         options.check_writable(args.trace)
 
+    from mlx_commit.evaluation.progress import progress_bar
     from mlx_commit.integrations.masked import load_masked
 
-    lm = load_masked(args.model)
+    lm = load_masked(args.model, trust_remote_code=args.trust_remote_code, texts=[text])
+    token_ids = lm.encode_holes(text)
+    holes = token_ids.count(lm.mask_id)
+    if len(token_ids) >= _LONG_TEXT:
+        note(
+            f"-- filling {report.count(holes, 'hole', 'holes')}; every pass reads all "
+            f"{len(token_ids)} tokens, so a shorter text is much quicker"
+        )
     stopwatch = report.Stopwatch()
     model = stopwatch.timed(lm.model())
     decoding = lm.fill(text, commit=commit, sampling=sampling, width=args.width, model=model)
     steps = []
     try:
-        for step in stopwatch.steps(decoding):
-            steps.append(_record(step, lm.token_text))
+        with progress_bar(holes, "hole", shown=len(token_ids) >= _LONG_TEXT) as bar:
+            for step in stopwatch.steps(decoding):
+                steps.append(_record(step, lm.token_text))
+                bar.update(len(step.accepted))
     finally:
         # After an error or Ctrl-C, the holes filled so far are still worth having.
         if steps:
             filled = lm.render(text, decoding.result.token_ids)
-            figures = report.figures(decoding.result, stopwatch)
-            if args.json:
-                report.print_json({"text": filled, "model": args.model, **figures, "steps": steps})
-            else:
-                lines = [filled, "", *map(_describe, steps), *report.describe(figures)]
-                print(printable("\n".join(lines)))
-            report.note_unsampled(decoding.result, sampling)
-            if args.trace:
-                write_trace(args.trace, decoding.result, lm.token_text, title=text, text=filled)
+            try:
+                _print(args, filled, steps, report.figures(decoding.result, stopwatch))
+                report.note_unsampled(decoding.result, sampling)
+            finally:
+                if args.trace:
+                    write_trace(args.trace, decoding.result, lm.token_text, title=text, text=filled)
     return 0
+
+
+def _print(
+    args: argparse.Namespace, filled: str, steps: list[dict[str, Any]], figures: dict[str, Any]
+) -> None:
+    if args.json:
+        report.print_json({"text": filled, "model": args.model, **figures, "steps": steps})
+    else:
+        print(printable("\n".join([filled, "", *map(_describe, steps), *report.describe(figures)])))
 
 
 def _record(step: Step, token_text: Callable[[Sequence[int]], str]) -> dict[str, Any]:

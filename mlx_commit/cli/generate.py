@@ -45,10 +45,20 @@ class _Run(NamedTuple):
     decoding: Decoding
     continues: TokenIds = ()
     """The tokens that the output carries on from, when it is not an answer of its own."""
+    has_space: bool = False
+    """Whether the prompt ends in a space that the model did not see, and will write again."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", help="the prompt, or - for standard input")
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("prompt", nargs="?", help="the prompt, or - for standard input")
+    prompt.add_argument(
+        "--prompt",
+        "-p",
+        dest="escaped_prompt",
+        metavar="TEXT",
+        help=r"the same as in mlx-lm, where \n and \t stand for a line end and a tab",
+    )
     options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument(
         "--mode",
@@ -68,7 +78,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ignore-chat-template", action="store_true", help="continue the prompt as it stands"
     )
     parser.add_argument(
-        "--extra-eos-token", nargs="+", default=(), metavar="TOKEN", help="more tokens to stop at"
+        "--extra-eos-token",
+        nargs="+",
+        default=(),
+        metavar="TOKEN",
+        help="more tokens to stop at, each an id or a vocabulary entry",
     )
     parser.add_argument(
         "--num-draft-tokens",
@@ -104,24 +118,37 @@ def run(args: argparse.Namespace) -> int:
     started = start(args, request)
 
     stream = TextStream(started.lm.tokenizer, after=started.continues)
-    pieces = []
+    text, has_space = "", started.has_space
     try:
         for step in request.stopwatch.steps(started.decoding):
-            pieces.append(stream.add(step.token_ids[: -1 if step.stop_reason == "stop" else None]))
+            piece = stream.add(step.token_ids[: -1 if step.stop_reason == "stop" else None])
+            if piece and has_space:
+                piece, has_space = piece.removeprefix(" "), False
+            text += piece
             if not args.json:
-                print(printable(pieces[-1]), end="", flush=True)
+                print(printable(piece), end="", flush=True)
     finally:
         # After an error or Ctrl-C, what was committed is still worth having.
-        if pieces:
-            if not args.json:
-                print(printable(stream.rest()), flush=True)
-            _finish(args, request, started, "".join(pieces) + stream.rest())
+        if (result := started.decoding.result).steps:
+            text += stream.rest()
+            try:
+                if not args.json:
+                    print(printable(stream.rest()), flush=True)
+                _report(args, request, started, text)
+            finally:
+                if args.trace:
+                    token_text = started.lm.token_text
+                    write_trace(args.trace, result, token_text, title=request.prompt, text=text)
     return 0
 
 
 def _read_request(args: argparse.Namespace) -> _Request:
     """Check all that can be checked without the model."""
-    prompt = options.read_text(args.prompt)
+    if args.prompt is not None:
+        prompt = options.read_text(args.prompt)
+    else:
+        unescaped = args.escaped_prompt.replace("\\n", "\n").replace("\\t", "\t")
+        prompt = options.read_text(unescaped, keep_line_end=True)
     if not prompt.strip():
         raise ValueError("the prompt is empty")
     for text in (args.system_prompt or "", *args.extra_eos_token):
@@ -139,19 +166,21 @@ def _read_request(args: argparse.Namespace) -> _Request:
 def _prepare(lm: "TextModel", args: argparse.Namespace, text: str) -> tuple[TokenIds, Stopping]:
     prompt = lm.encode(text, system_prompt=args.system_prompt, chat=not args.ignore_chat_template)
     stopping = lm.stopping(prompt, args.max_tokens or Stopping.max_tokens, args.max_repeats)
-    stop_ids = list(stopping.stop_token_ids)
-    for token in args.extra_eos_token:
-        token_ids = lm.tokenizer.encode(token, add_special_tokens=False)
-        if len(token_ids) != 1:
-            raise ValueError(f"--extra-eos-token {token!r} is {len(token_ids)} tokens, not one")
-        stop_ids += token_ids
-    return prompt, dataclasses.replace(stopping, stop_token_ids=tuple(stop_ids))
+    try:
+        stop_ids = (*stopping.stop_token_ids, *map(lm.token_id, args.extra_eos_token))
+    except ValueError as error:
+        raise ValueError(f"--extra-eos-token {error}") from error
+    return prompt, dataclasses.replace(stopping, stop_token_ids=stop_ids)
+
+
+def _continued(lm: "TextModel", args: argparse.Namespace, prompt: TokenIds) -> TokenIds:
+    return () if lm.has_chat_template and not args.ignore_chat_template else prompt
 
 
 def _start_causal(args: argparse.Namespace, request: _Request) -> _Run:
     from mlx_commit.integrations.causal import load_causal
 
-    lm = load_causal(args.model)
+    lm = load_causal(args.model, trust_remote_code=args.trust_remote_code)
     prompt, stopping = _prepare(lm, args, request.prompt)
     cached = lm.model()
     mode = request.mode or ("draft" if cached.can_trim else "greedy")
@@ -176,13 +205,13 @@ def _start_causal(args: argparse.Namespace, request: _Request) -> _Run:
         decoding = decode_tokens(
             model, prompt, stopping, sampling=request.sampling, drafter=drafter
         )
-    return _Run(lm, mode, decoding)
+    return _Run(lm, mode, decoding, _continued(lm, args, prompt))
 
 
 def _start_diffusion(args: argparse.Namespace, request: _Request) -> _Run:
     from mlx_commit.integrations.diffusion_gemma import load_diffusion
 
-    lm = load_diffusion(args.model)
+    lm = load_diffusion(args.model, trust_remote_code=args.trust_remote_code)
     prompt, stopping = _prepare(lm, args, request.prompt)
     decoding = decode_canvas(
         request.stopwatch.timed(lm.model()),
@@ -192,7 +221,7 @@ def _start_diffusion(args: argparse.Namespace, request: _Request) -> _Run:
         commit=request.commit,
         sampling=request.sampling,
     )
-    return _Run(lm, "canvas", decoding)
+    return _Run(lm, "canvas", decoding, _continued(lm, args, prompt))
 
 
 def _start_masked(args: argparse.Namespace, request: _Request) -> _Run:
@@ -200,9 +229,14 @@ def _start_masked(args: argparse.Namespace, request: _Request) -> _Run:
 
     if args.system_prompt or args.extra_eos_token:
         raise ValueError("a masked model takes no --system-prompt and no --extra-eos-token")
-    lm = load_masked(args.model)
-    if MASK in request.prompt or lm.tokenizer.mask_token in request.prompt:
-        raise ValueError("the prompt has masks of its own; use `mlx-commit fill` for those")
+    has_masks = ValueError("the prompt has masks of its own; use `mlx-commit fill` for those")
+    if MASK in request.prompt:
+        raise has_masks
+    lm = load_masked(
+        args.model, trust_remote_code=args.trust_remote_code, texts=[request.prompt + MASK]
+    )
+    if lm.tokenizer.mask_token in request.prompt:
+        raise has_masks
     prompt = lm.encode(request.prompt, chat=False)
     holes = lm.stopping(prompt, args.max_tokens or _MASKED_MAX_TOKENS).max_tokens
     decoding = lm.fill(
@@ -213,10 +247,11 @@ def _start_masked(args: argparse.Namespace, request: _Request) -> _Run:
         model=request.stopwatch.timed(lm.model()),
     )
     note("A masked model writes free text poorly; `mlx-commit fill` is what it is good at.")
-    return _Run(lm, "canvas", decoding, continues=(lm.mask_id,))
+    words = lm.tokenizer.encode(request.prompt, add_special_tokens=False)
+    return _Run(lm, "canvas", decoding, tuple(words), has_space=request.prompt[-1].isspace())
 
 
-def _finish(args: argparse.Namespace, request: _Request, started: _Run, text: str) -> None:
+def _report(args: argparse.Namespace, request: _Request, started: _Run, text: str) -> None:
     result = started.decoding.result
     figures = report.figures(result, request.stopwatch)
     if args.json:
@@ -227,5 +262,3 @@ def _finish(args: argparse.Namespace, request: _Request, started: _Run, text: st
         for line in report.describe(figures):
             note(f"-- {line}")
     report.note_unsampled(result, request.sampling)
-    if args.trace:
-        write_trace(args.trace, result, started.lm.token_text, title=request.prompt, text=text)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ _COMMANDS = ("fill", "generate", "transcribe", "eval", "importance", "tune", "do
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse takes a text such as "-[MASK]" for a flag, and then misses the text.
-        if message.endswith(("required: text", "required: prompt", "required: audio")):
+        if message.endswith(("required: text", "--prompt/-p is required", "required: audio")):
             message += "; if it starts with a dash, put -- before it"
         note(f"{self.prog}: error: {message} (see `{self.prog} --help`)")
         self.exit(2)
@@ -46,6 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The hosts' advice, such as that PyTorch is missing, does not apply to us.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # What the terminal's encoding cannot hold is printed as an escape, as on standard error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = args.run(args)
         sys.stdout.flush()

@@ -21,6 +21,10 @@ from mlx_commit import (
     TopK,
 )
 from mlx_commit.decoding import Commit, Sampling, Stopping
+from mlx_commit.decoding.settings import MaxRepeats
+
+# About four million tokens.
+MAX_TEXT_CHARACTERS = 16_000_000
 
 _RULES: dict[str, Callable[..., AcceptanceRule]] = {
     "threshold": lambda value=0.9: Threshold(float(value)),
@@ -54,6 +58,15 @@ def positive_int(text: str) -> int:
 def add_model_argument(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--model", default=default, help="a hub name or a folder (default: %(default)s)"
+    )
+    add_trust_argument(parser)
+
+
+def add_trust_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="run Python code that comes with the model, such as a custom tokenizer",
     )
 
 
@@ -93,7 +106,9 @@ def commit_from(args: argparse.Namespace) -> Commit | None:
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     group.add_argument("--temp", type=float, default=0.0, help="temperature (default: 0, greedy)")
-    group.add_argument("--top-p", type=float, help="keep the likeliest tokens up to this mass")
+    group.add_argument(
+        "--top-p", type=float, help="keep the likeliest tokens up to this mass; 0 is off"
+    )
     group.add_argument("--top-k", type=int, help="keep this many of the likeliest tokens")
     group.add_argument("--min-p", type=float, help="drop tokens below this share of the best")
     group.add_argument("--seed", type=int, help="makes sampling repeatable")
@@ -113,11 +128,11 @@ def add_repetition_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--max-repeats",
-        type=lambda text: None if text == "0" else positive_int(text),
+        type=_parse_max_repeats,
         default=Stopping.max_repeats,
         metavar="N",
-        help="stop before a token other than a digit comes more than N times in a row; "
-        "0 turns this off (default: %(default)s)",
+        help="the loop guard: auto stops a phrase that keeps repeating, N stops before a token "
+        "other than a digit comes more than N times in a row, and 0 is off (default: %(default)s)",
     )
 
 
@@ -132,14 +147,18 @@ def sampling_from(args: argparse.Namespace) -> Sampling:
         "repetition_penalty": "repetition_penalty",
         "repetition_context_size": "repetition_window",
     }
-    sampling = Sampling(**{name: vars(args)[flag] for flag, name in flags.items() if flag in args})
+    settings = {name: vars(args)[flag] for flag, name in flags.items() if flag in args}
+    for name in ("top_p", "repetition_penalty"):
+        if settings.get(name) == 0:  # off, as in mlx-lm
+            del settings[name]
+    sampling = Sampling(**settings)
     # The op checks its own options. Ask it now, not after a model has been downloaded.
     sampling.stats(mx.zeros((1, 2)), [()], [random.Random(0)])
     return sampling
 
 
-def read_text(argument: str) -> str:
-    """A text argument, or for `-` standard input without its last line end."""
+def read_text(argument: str, *, keep_line_end: bool = False) -> str:
+    """A text argument, or for `-` standard input, by default without its last line end."""
     if argument != "-":
         return checked_text(argument)
     if sys.stdin is None:
@@ -147,11 +166,16 @@ def read_text(argument: str) -> str:
     with open(
         sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False
     ) as stream:
-        return checked_text(stream.read().removesuffix("\n"))
+        text = checked_text(stream.read(MAX_TEXT_CHARACTERS + 1))
+    return text if keep_line_end else text.removesuffix("\n")
 
 
 def checked_text(text: str) -> str:
-    """`text`, unless it came from bytes that are not UTF-8."""
+    """`text`, unless it is too long or came from bytes that are not UTF-8."""
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise ValueError(
+            f"the text is too long, with more than {MAX_TEXT_CHARACTERS:,} characters; shorten it"
+        )
     try:
         text.encode()
     except UnicodeError as error:
@@ -168,6 +192,12 @@ def check_writable(path: str | Path) -> None:
         raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"cannot write {path}: permission denied")
+
+
+def _parse_max_repeats(text: str) -> MaxRepeats:
+    if text == "auto":
+        return "auto"
+    return None if text == "0" else positive_int(text)
 
 
 def _parse_rule(text: str) -> AcceptanceRule:

@@ -14,7 +14,13 @@ from mlx_lm.models.cache import (
 )
 
 from mlx_commit.decoding import TokenIds
-from mlx_commit.integrations.hub import loading, model_folder, prepare_weights, require_kind
+from mlx_commit.integrations.hub import (
+    loading,
+    model_folder,
+    prepare_weights,
+    require_kind,
+    with_end_ids,
+)
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel
 
 
@@ -67,10 +73,16 @@ class CausalLM(TextModel):
         return CachedModel(self.module)
 
 
-def load_causal(name: str | Path) -> CausalLM:
-    """Load a causal model from a hub name or a folder."""
+def load_causal(name: str | Path, *, trust_remote_code: bool = False) -> CausalLM:
+    """Load a causal model from a hub name or a folder. `trust_remote_code` runs its own Python."""
     require_kind(name, "causal")
-    folder = model_folder(name)
+    folder = model_folder(name, trust_remote_code=trust_remote_code)
     with loading(name):
-        module, tokenizer, config = mlx_lm.load(str(folder), lazy=True, return_config=True)
-        return CausalLM(prepare_weights(module), tokenizer, config)
+        module, tokenizer, config = mlx_lm.load(
+            str(folder),
+            tokenizer_config={"trust_remote_code": trust_remote_code},
+            lazy=True,
+            return_config=True,
+            trust_remote_code=trust_remote_code,
+        )
+        return CausalLM(prepare_weights(module), tokenizer, with_end_ids(config, folder, tokenizer))

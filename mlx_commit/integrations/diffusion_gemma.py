@@ -9,11 +9,17 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_vlm.utils import load_config, load_model
-from transformers import AutoTokenizer
 
 from mlx_commit import token_probabilities
 from mlx_commit.decoding import Canvas, CanvasRow
-from mlx_commit.integrations.hub import loading, model_folder, prepare_weights, require_kind
+from mlx_commit.integrations.hub import (
+    load_tokenizer,
+    loading,
+    model_folder,
+    prepare_weights,
+    require_kind,
+    with_end_ids,
+)
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel
 
 
@@ -95,10 +101,12 @@ class DiffusionLM(TextModel):
         return Canvas(width or trained, vocab_size=self.module.config.text_config.vocab_size)
 
 
-def load_diffusion(name: str | Path) -> DiffusionLM:
-    """Load DiffusionGemma from a hub name or a folder."""
+def load_diffusion(name: str | Path, *, trust_remote_code: bool = False) -> DiffusionLM:
+    """Load DiffusionGemma from a hub name or a folder. `trust_remote_code` runs its own Python."""
     require_kind(name, "diffusion")
-    folder = model_folder(name)
+    tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
+    folder = model_folder(name, trust_remote_code=trust_remote_code)
     with loading(name):
-        module = prepare_weights(load_model(folder, lazy=True))
-        return DiffusionLM(module, AutoTokenizer.from_pretrained(folder), load_config(folder))
+        module = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+        config = with_end_ids(load_config(folder), folder, tokenizer)
+        return DiffusionLM(prepare_weights(module), tokenizer, config)

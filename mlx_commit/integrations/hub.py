@@ -4,22 +4,30 @@ import contextlib
 import functools
 import gc
 import json
-from collections.abc import Iterator
+import logging
+import textwrap
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import mlx.core as mx
 from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    HFValidationError,
+    IncompleteSnapshotError,
+    LocalEntryNotFoundError,
+)
+
+from mlx_commit.integrations import weights
+from mlx_commit.integrations.text import end_ids
 
 Kind = Literal["masked", "causal", "diffusion", "speech"]
 
-_FILES = [
+_SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "model*.safetensors",
+    "hf_quant_config.json",
     "model.safetensors.index.json",
-    "weights.safetensors",
     "*token*.json",
     "*.jinja",
     "*.model",
@@ -27,6 +35,10 @@ _FILES = [
     "merges.txt",
     "vocab.*",
 ]
+# A custom tokenizer may read files of any name.
+_CODE_FILES = ["*.py", "*.json", "*.txt"]
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.tiktoken")
+_MAX_CAUSE_LENGTH = 400
 _BLOCK_DIFFUSION = ("llada2_moe", "nemotron_labs_diffusion")
 _USES: dict[Kind, str] = {
     "masked": "a masked language model (see `mlx-commit fill`)",
@@ -44,13 +56,19 @@ def read_config(name: str | Path) -> dict[str, Any]:
     path = folder / "config.json" if folder.exists() else _download_config(str(name))
     if not path.is_file():
         raise ValueError(f"{name} is not a model folder: it has no config.json")
-    try:
-        config = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(config, dict) or "model_type" not in config:
+    config = read_settings(path)
+    if "model_type" not in config:
         raise ValueError(f"{path} does not name a model_type")
     return config
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings in one of a model's JSON files, or none if it lacks that file."""
+    try:
+        settings = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    return settings if isinstance(settings, dict) else {}
 
 
 def model_kind(config: dict[str, Any]) -> Kind | None:
@@ -83,15 +101,60 @@ def require_kind(name: str | Path, *kinds: Kind) -> tuple[Kind, dict[str, Any]]:
     raise ValueError(f"{name} is {found}; this needs a {' or '.join(kinds)} model")
 
 
-def model_folder(name: str | Path) -> Path:
-    """The folder with a model's config, tokenizer and safetensors, downloaded if need be."""
+def tokenizer_folder(name: str | Path, *, trust_remote_code: bool = False) -> Path:
+    """The folder with a model's configs and tokenizer. Its weights are not downloaded."""
+    config = read_config(name)
     folder = Path(name).expanduser()
-    read_config(name)
     if not folder.exists():
-        folder = _download(str(name))
-    if not any(folder.glob("*.safetensors")):
-        raise ValueError(f"{name} has no weights in the safetensors format")
+        folder = download(str(name), _small_files(trust_remote_code), _has_tokenizer)
+    if not _has_tokenizer(folder):
+        source = "the model that it was made from"
+        if model_kind(config) == "speech":
+            source += ", such as openai/whisper-tiny,"
+        raise ValueError(
+            f"{name} has no tokenizer: tokenizer.json is missing. Use {source} or put that "
+            "model's tokenizer files and generation_config.json in a folder with these weights"
+        )
+    if not trust_remote_code and (config.get("model_file") or _needs_tokenizer_code(folder)):
+        raise ValueError(
+            f"{name} needs Python code of its own; read it, and if you trust it pass "
+            "--trust-remote-code (trust_remote_code=True in Python)"
+        )
     return folder
+
+
+def model_folder(name: str | Path, *, trust_remote_code: bool = False) -> Path:
+    """The folder with a model's config, tokenizer and safetensors, downloaded if need be."""
+    folder = tokenizer_folder(name, trust_remote_code=trust_remote_code)
+    if not Path(name).expanduser().exists():
+        patterns = [*_small_files(trust_remote_code), *weights.PATTERNS]
+        folder = download(str(name), patterns, weights.is_complete)
+    with loading(name):
+        weights.weight_files(folder)
+    return folder
+
+
+def load_tokenizer(name: str | Path, *, trust_remote_code: bool = False) -> Any:
+    """A model's tokenizer, as transformers loads it."""
+    from transformers import AutoTokenizer
+
+    folder = tokenizer_folder(name, trust_remote_code=trust_remote_code)
+    with loading(name):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def with_end_ids(config: dict[str, Any], folder: Path, tokenizer: Any) -> dict[str, Any]:
+    """`config` with the end ids of all the model's files, where a host lets one file win."""
+    found = end_ids(config)
+    for file in ("config.json", "generation_config.json"):
+        found |= end_ids(read_settings(folder / file))
+    for file in ("tokenizer_config.json", "special_tokens_map.json"):
+        token = read_settings(folder / file).get("eos_token")
+        token = token.get("content") if isinstance(token, dict) else token
+        token_id = tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else None
+        if token_id not in (None, tokenizer.unk_token_id):
+            found.add(token_id)
+    return config | {"eos_token_id": sorted(found)}
 
 
 @contextlib.contextmanager
@@ -99,20 +162,20 @@ def loading(name: str | Path) -> Iterator[None]:
     """Name the model in whatever a host library raises for a damaged or unfamiliar checkpoint."""
     try:
         yield
-    except ImportError:
-        raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(": ")
-        raise ValueError(f"cannot load {name}: {type(error).__name__}: {cause}") from error
+        cause = textwrap.shorten(str(error), _MAX_CAUSE_LENGTH)
+        if type(error) is not ValueError:
+            cause = f"{type(error).__name__}: {cause}"
+        raise ValueError(f"cannot load {name}: {cause}") from error
 
 
 def read_weights(folder: Path) -> dict[str, mx.array]:
-    """Every tensor in a folder's safetensors files, not yet read from disk."""
-    weights: dict[str, mx.array] = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        tensors: Any = mx.load(str(path))
-        weights |= tensors
-    return weights
+    """Every tensor in a folder's checkpoint, not yet read from disk."""
+    tensors: dict[str, mx.array] = {}
+    for path in weights.weight_files(folder):
+        shard: Any = mx.load(str(path))
+        tensors |= shard
+    return tensors
 
 
 def on_cpu() -> bool:
@@ -128,16 +191,59 @@ def prepare_weights(module: Any) -> Any:
     return module
 
 
-def _download(name: str) -> Path:
+def download(name: str, patterns: list[str], is_usable: Callable[[Path], bool]) -> Path:
+    """The cached folder of a hub model, with the top-level files that match `patterns`."""
+    fetch = functools.partial(
+        snapshot_download, name, allow_patterns=patterns, ignore_patterns=weights.IGNORED
+    )
     # The hub draws a progress bar even with nothing to fetch, so look in its cache first.
     with contextlib.suppress(OSError):
-        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
-        if any(folder.glob("*.safetensors")) and any(folder.glob("tokenizer*")):
+        if is_usable(folder := Path(fetch(local_files_only=True))):
             return folder
-    folder = Path(snapshot_download(name, allow_patterns=_FILES))
+    try:
+        folder = Path(fetch())
+    except IncompleteSnapshotError as error:
+        # Offline, what another library has cached may be all that is needed.
+        if not is_usable(folder := Path(error.snapshot_path)):
+            raise
     # Its bars close only once collected, and until then our output would land on top of them.
     gc.collect()
     return folder
+
+
+def _small_files(trust_remote_code: bool) -> list[str]:
+    return _SMALL_FILES + _CODE_FILES if trust_remote_code else _SMALL_FILES
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    files = (path for pattern in _VOCABULARIES for path in folder.glob(pattern))
+    return any(not path.name.startswith(".") for path in files) or _names_tokenizer_code(folder)
+
+
+def _names_tokenizer_code(folder: Path) -> bool:
+    classes = read_settings(folder / "tokenizer_config.json").get("auto_map") or {}
+    return isinstance(classes, list) or "AutoTokenizer" in classes
+
+
+def _needs_tokenizer_code(folder: Path) -> bool:
+    """Whether the model brings a tokenizer class for which transformers has no stand-in."""
+    if not _names_tokenizer_code(folder):
+        return False
+    import transformers
+
+    stand_in = read_settings(folder / "tokenizer_config.json").get("tokenizer_class")
+    if not hasattr(transformers, str(stand_in)):
+        return True
+    _note_stand_in(folder, stand_in)
+    return False
+
+
+@functools.cache
+def _note_stand_in(folder: Path, stand_in: str) -> None:
+    logging.getLogger(__name__).warning(
+        "-- using transformers' %s; --trust-remote-code would run the model's own tokenizer",
+        stand_in,
+    )
 
 
 @functools.cache

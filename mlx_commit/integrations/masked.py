@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
-from transformers import AutoTokenizer
 
 from mlx_commit.decoding import (
     GREEDY,
@@ -22,6 +21,7 @@ from mlx_commit.decoding import (
 from mlx_commit.decoding.adapters import FILL_WIDTH
 from mlx_commit.integrations.encoders import MaskedEncoder, encoder_family
 from mlx_commit.integrations.hub import (
+    load_tokenizer,
     loading,
     model_folder,
     prepare_weights,
@@ -60,6 +60,7 @@ class MaskedLM(TextModel):
 
     def encode_holes(self, text: str) -> TokenIds:
         """The tokens of a text that has at least one hole and fits the model."""
+        self._check_size(len(text))
         pieces = self._pieces(text)
         if len(pieces) == 1:
             raise ValueError(f"the text has no mask; write {MASK} for each token to fill")
@@ -101,22 +102,39 @@ class MaskedLM(TextModel):
             run += token_ids[hole : hole + 1]
             if not piece and hole + 1 < len(token_ids):
                 continue
-            words = self.token_text(run)
-            # A token brings its own space, which the text may have supplied already.
-            filled += words if filled[-1:].strip() else words.removeprefix(" ")
+            filled += self._joined(filled[-1:], self.token_text(run))
             filled += piece if run else MASK + piece
             run = []
         return filled
+
+    def _joined(self, before: str, words: str) -> str:
+        """`words` without their leading space, where the character before makes it needless."""
+        tight = words.removeprefix(" ")
+        if not before.strip():
+            return tight
+        # WordPiece reads "(a" and "( a" alike, so there the space is not the model's choice.
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        return tight if encode(before + tight) == encode(before + words) else words
 
     def _pieces(self, text: str) -> list[str]:
         return text.replace(self.tokenizer.mask_token, MASK).split(MASK)
 
 
-def load_masked(name: str | Path) -> MaskedLM:
-    """Load ModernBERT, BERT, RoBERTa or XLM-RoBERTa from a hub name or a folder."""
+def load_masked(
+    name: str | Path, *, trust_remote_code: bool = False, texts: Sequence[str] = ()
+) -> MaskedLM:
+    """Load ModernBERT, BERT, RoBERTa or XLM-RoBERTa from a hub name or a folder.
+
+    Any of `texts` that could not be filled is refused before the weights are fetched.
+    """
     _, config = require_kind(name, "masked")
     encoder_family(config)
-    folder = model_folder(name)
+    lm = MaskedLM(None, load_tokenizer(name, trust_remote_code=trust_remote_code), config)
+    if lm.tokenizer.mask_token is None:
+        raise ValueError(f"{name} names no mask token; is its tokenizer_config.json missing?")
+    for text in texts:
+        lm.encode_holes(text)
+    folder = model_folder(name, trust_remote_code=trust_remote_code)
     with loading(name):
-        module = prepare_weights(MaskedEncoder(config, read_weights(folder)))
-        return MaskedLM(module, AutoTokenizer.from_pretrained(folder), config)
+        lm.module = prepare_weights(MaskedEncoder(config, read_weights(folder)))
+    return lm

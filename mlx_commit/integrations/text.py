@@ -5,12 +5,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jinja2 import TemplateError
+
 from mlx_commit.decoding import Stopping, TokenIds
+from mlx_commit.decoding.settings import MaxRepeats
+from mlx_commit.integrations.detokenizer import TextStream, decode_text
+
+__all__ = ["PREFILL_CHUNK", "TextModel", "TextStream", "decode_text", "digit_ids", "end_ids"]
 
 PREFILL_CHUNK = 2048
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+# Prose has about four. A text far past the context is refused without the wait for its tokens.
+_MAX_CHARACTERS_PER_TOKEN = 64
 
 
 @dataclass
@@ -32,33 +39,55 @@ class TextModel:
 
     @property
     def stop_token_ids(self) -> TokenIds:
-        # Either may be one id or several: mlx-lm's tokenizer has a set, and transformers' an int.
-        token_ids: set[int] = set()
-        for found in (self._setting("eos_token_id"), self.tokenizer.eos_token_ids):
-            token_ids.update([found] if isinstance(found, int) else found or ())
-        return tuple(sorted(token_ids))
+        named = {"eos_token_id": self.tokenizer.eos_token_ids}
+        return tuple(sorted(end_ids(self.config) | end_ids(named)))
+
+    @property
+    def has_chat_template(self) -> bool:
+        # mlx-lm's tokenizer also knows of templates that are written in Python.
+        return bool(getattr(self.tokenizer, "has_chat_template", self.tokenizer.chat_template))
 
     def encode(
         self, prompt: str, *, system_prompt: str | None = None, chat: bool = True
     ) -> TokenIds:
         """A prompt's tokens, in the chat template if the model has one and `chat` is set."""
-        if chat and self.tokenizer.chat_template:
+        self._check_size(len(prompt) + len(system_prompt or ""))
+        if chat and self.has_chat_template:
             messages = [{"role": "user", "content": prompt}]
             if system_prompt is not None:
                 messages.insert(0, {"role": "system", "content": system_prompt})
-            prompt = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
+            try:
+                prompt = self.tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=True
+                )
+            except TemplateError as error:
+                raise ValueError(f"the model's chat template failed: {error}") from error
             return tuple(self.tokenizer.encode(prompt, add_special_tokens=False))
         if system_prompt is not None:
             raise ValueError("a system prompt needs a chat template, and none is in use")
         has_start = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
         return tuple(self.tokenizer.encode(prompt, add_special_tokens=not has_start))
 
-    def decode(self, token_ids: Iterable[int]) -> str:
-        """The text of generated tokens, less any stop ids."""
+    def token_id(self, name: str) -> int:
+        """The token that `name` stands for: an id, a vocabulary entry, or one token's text."""
+        if name.removeprefix("-").isdecimal():
+            if not 0 <= int(name) < self.vocab_size:
+                raise ValueError(f"{name} is not a token id from 0 to {self.vocab_size - 1}")
+            return int(name)
+        if (entry := self.tokenizer.get_vocab().get(name)) is not None:
+            return int(entry)
+        token_ids = self.tokenizer.encode(name, add_special_tokens=False)
+        if len(token_ids) != 1:
+            raise ValueError(f"{name!r} is {len(token_ids)} tokens, not one")
+        if self.token_text(token_ids).strip().lower() != name.strip().lower():
+            raise ValueError(f"{name!r} is not in the model's vocabulary")
+        return int(token_ids[0])
+
+    def decode(self, token_ids: Iterable[int], after: Sequence[int] = ()) -> str:
+        """The text of generated tokens, less any stop ids. `after` is a prompt they continue."""
         stop_ids = self.stop_token_ids
-        return decode_text(self.tokenizer, [token for token in token_ids if token not in stop_ids])
+        kept = [token for token in token_ids if token not in stop_ids]
+        return decode_text(self.tokenizer, kept, after)
 
     def token_text(self, token_ids: Sequence[int]) -> str:
         """The text of tokens as they read in the middle of a sentence."""
@@ -66,7 +95,7 @@ class TextModel:
         return decode_text(self.tokenizer, token_ids, after=word)
 
     def stopping(
-        self, prompt: Sequence[int], max_tokens: int, max_repeats: int | None = Stopping.max_repeats
+        self, prompt: Sequence[int], max_tokens: int, max_repeats: MaxRepeats = Stopping.max_repeats
     ) -> Stopping:
         """Stop at the model's end tokens, at `max_tokens`, or where its context is full."""
         if (limit := self.context_length) is not None:
@@ -76,7 +105,16 @@ class TextModel:
                     "the answer included; shorten the prompt"
                 )
             max_tokens = min(max_tokens, limit - len(prompt))
-        return Stopping(max_tokens, self.stop_token_ids, max_repeats, digit_ids(self.tokenizer))
+        digits, text = digit_ids(self.tokenizer), functools.partial(decode_text, self.tokenizer)
+        return Stopping(max_tokens, self.stop_token_ids, max_repeats, digits, text)
+
+    def _check_size(self, characters: int) -> None:
+        limit = self.context_length
+        if limit is not None and characters > limit * _MAX_CHARACTERS_PER_TOKEN:
+            raise ValueError(
+                f"the text has {characters:,} characters and the model's context holds {limit} "
+                "tokens; shorten the text"
+            )
 
     def _setting(self, key: str) -> Any:
         return self.config.get(key, (self.config.get("text_config") or {}).get(key))
@@ -88,28 +126,11 @@ def digit_ids(tokenizer: Any) -> frozenset[int]:
     return frozenset(found) - {None, tokenizer.unk_token_id}
 
 
-def decode_text(tokenizer: Any, token_ids: Sequence[int], after: Sequence[int] = ()) -> str:
-    """The text that `token_ids` add to the tokens `after`, on which a leading space can depend."""
-    decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    return str(decode([*after, *token_ids]))[len(decode(list(after))) :]
-
-
-class TextStream:
-    """Turns tokens into text as they arrive, holding back a character until it is whole."""
-
-    def __init__(self, tokenizer: Any, after: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._shown = list(after)
-        self._pending: list[int] = []
-
-    def add(self, token_ids: Iterable[int]) -> str:
-        self._pending += token_ids
-        text = self.rest()
-        if not text or text.endswith(_INCOMPLETE):
-            return ""
-        self._shown, self._pending = self._pending, []
-        return text
-
-    def rest(self) -> str:
-        """The text that is being held back."""
-        return decode_text(self._tokenizer, self._pending, self._shown)
+def end_ids(config: dict[str, Any]) -> set[int]:
+    """The ids that a config, or a config inside it, gives as `eos_token_id`: one or several."""
+    named = config.get("eos_token_id")
+    found = {named} if isinstance(named, int) else set(named or ())
+    for key in ("text_config", "generation_config"):
+        if isinstance(config.get(key), dict):
+            found |= end_ids(config[key])
+    return {token for token in found if isinstance(token, int) and token >= 0}

@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 
 from mlx_commit import token_stats
 from mlx_commit.decoding import GREEDY, Sampling, Stopping, TokenIds, decode_tokens
+from mlx_commit.decoding.settings import MaxRepeats
 from mlx_commit.integrations.audio import SAMPLE_RATE, Samples, windows
 from mlx_commit.integrations.hub import loading, model_folder, on_cpu, read_weights, require_kind
 from mlx_commit.integrations.text import decode_text, digit_ids
@@ -89,7 +90,7 @@ class Whisper:
         *,
         language: str | None = None,
         sampling: Sampling = GREEDY,
-        max_repeats: int | None = Stopping.max_repeats,
+        max_repeats: MaxRepeats = Stopping.max_repeats,
     ) -> Iterator[Segment]:
         """Transcribe 16 kHz mono samples. With no `language`, the first speech decides it."""
         known = self.languages or ["en"]
@@ -109,7 +110,7 @@ class Whisper:
         silent: Segment,
         language: str | None,
         sampling: Sampling,
-        max_repeats: int | None,
+        max_repeats: MaxRepeats,
     ) -> Segment:
         config = self.generation_config
         prompt, end_id = [config["decoder_start_token_id"]], config["eos_token_id"]

@@ -3,7 +3,7 @@ import pytest
 from mlx_commit import active_backend
 from mlx_commit.integrations import masked
 from tests.cli.running import run
-from tests.integrations.saved_models import modernbert, save_llama
+from tests.integrations.saved_models import modernbert, save_bert, save_llama
 
 SENTENCE = "The capital [MASK] France is [MASK]."
 
@@ -11,7 +11,7 @@ SENTENCE = "The capital [MASK] France is [MASK]."
 @pytest.fixture
 def lm(monkeypatch):
     """The default model, loaded once for all tests."""
-    monkeypatch.setattr(masked, "load_masked", lambda name: modernbert())
+    monkeypatch.setattr(masked, "load_masked", lambda name, **_: modernbert())
     return modernbert()
 
 
@@ -59,7 +59,7 @@ def test_too_long_a_text(lm, capsys):
         ((SENTENCE, "--trace", "."), "it is a folder"),
         ((SENTENCE, "--policy", "no-such-policy.json"), "no-such-policy.json"),
         ((SENTENCE, "--failure-budget", "0"), "failure_budget"),
-        ((SENTENCE, "--top-p", "0"), "top_p"),
+        ((SENTENCE, "--top-p", "2"), "top_p"),
         ((SENTENCE, "--rule", "best"), "unknown rule 'best'"),
         ((SENTENCE, "--rule", "top-k:1.5"), "top-k:1.5"),
         ((SENTENCE, "--rule", "factor", "--failure-budget", "1"), "--rule replaces the policy"),
@@ -72,3 +72,19 @@ def test_bad_input_is_one_line(capsys, arguments, message):
 def test_a_model_of_another_kind(capsys, tmp_path):
     outcome = run(capsys, "fill", SENTENCE, "--model", save_llama(tmp_path))
     assert "is a causal language model" in outcome.error()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a <mask>", "no mask"), ("a " * 700 + "[MASK]", "703 tokens")]
+)
+def test_a_text_is_refused_before_the_weights_are_read(capsys, tmp_path, text, message):
+    (save_bert(tmp_path) / "model.safetensors").unlink()
+    assert message in run(capsys, "fill", text, "--model", tmp_path).error()
+
+
+def test_a_long_text_shows_progress(capsys, tmp_path):
+    command = ("--model", save_bert(tmp_path), "--json")
+    assert run(capsys, "fill", "a [MASK]", *command).err == ""
+    outcome = run(capsys, "fill", "a " * 550 + "[MASK]", *command)
+    assert outcome.json()["tokens"] == 1
+    assert "filling 1 hole; every pass reads all 553 tokens" in outcome.err

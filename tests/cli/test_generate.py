@@ -1,5 +1,7 @@
+import io
 import json
 
+import mlx.core as mx
 import mlx_lm
 import pytest
 
@@ -7,7 +9,7 @@ from mlx_commit.decoding import decode_canvas
 from mlx_commit.integrations import causal, masked
 from mlx_commit.integrations.diffusion_gemma import DiffusionLM
 from tests.cli.running import run
-from tests.integrations import saved_models, tiny_models
+from tests.integrations import saved_models, tiny_models, tokenizer_kinds
 
 PROMPT = "<5> <9> <20> <5> <9> <33> <5>"
 
@@ -34,7 +36,8 @@ def generate(llama, capsys):
 )
 def test_every_mode_writes_mlx_lms_text(generate, llama, flags, mode):
     output = generate("--json", *flags).json()
-    assert output["text"] == mlx_lm.generate(*mlx_lm.load(str(llama)), PROMPT, max_tokens=12)
+    expected = mlx_lm.generate(*mlx_lm.load(str(llama)), PROMPT, max_tokens=12)
+    assert output["text"] == f" {expected}"  # mlx-lm drops the space after the prompt
     assert (output["mode"], output["stop_reason"], output["idle_passes"]) == (mode, "length", 0)
     assert output["tokens_per_pass"] == 12 / output["forward_passes"]
     assert min(output["model_seconds"], output["ops_seconds"]) > 0
@@ -103,6 +106,10 @@ def test_ctrl_c_keeps_the_text(generate, monkeypatch):
         ((PROMPT, "--system-prompt", "Be brief."), "needs a chat template"),
         ((PROMPT, "--system-prompt", "caf\udce9"), "not valid UTF-8"),
         ((PROMPT, "--extra-eos-token", "<5> <6>"), "is 2 tokens"),
+        ((PROMPT, "--extra-eos-token", "64"), "64 is not a token id from 0 to 63"),
+        ((PROMPT, "--extra-eos-token", "<end>"), "not in the model's vocabulary"),
+        ((PROMPT, "--prompt", PROMPT), "not allowed with"),
+        (("-x",), "put -- before it"),
     ],
 )
 def test_bad_input_is_one_line(llama, capsys, arguments, message):
@@ -121,7 +128,10 @@ def test_diffusion_gemma_from_a_folder(capsys, tmp_path):
     lm = DiffusionLM(tiny_models.diffusion_gemma(sharpness=10), tiny_models.tokenizer(), {})
     prompt = lm.encode(PROMPT)
     decoding = decode_canvas(lm.model(), [prompt], lm.canvas(), lm.stopping(prompt, 12)).finish()
-    assert (output["mode"], output["text"]) == ("canvas", lm.decode(decoding.result.token_ids))
+    assert (output["mode"], output["text"]) == (
+        "canvas",
+        lm.decode(decoding.result.token_ids, prompt),
+    )
     assert output["tokens"] > 4
     assert "needs a causal model" in run(capsys, *command, "--mode", "greedy").error()
     assert "past the model's canvas of 8" in run(capsys, *command, "--width", 9).error()
@@ -129,8 +139,50 @@ def test_diffusion_gemma_from_a_folder(capsys, tmp_path):
 
 @pytest.mark.models
 def test_a_masked_model_continues_on_a_canvas_of_masks(capsys, monkeypatch):
-    monkeypatch.setattr(masked, "load_masked", lambda name: saved_models.modernbert())
+    monkeypatch.setattr(masked, "load_masked", lambda name, **_: saved_models.modernbert())
     command = ("generate", "The capital of France is", "--model", saved_models.MODERNBERT)
     saved_models.modernbert()
     output = run(capsys, *command, "-m", 2, "--json").json()
     assert (output["mode"], output["text"]) == ("canvas", " Paris.")
+    spaced = (command[0], command[1] + " ", *command[2:])
+    assert run(capsys, *spaced, "-m", 2, "--json").json()["text"] == "Paris."
+
+
+def test_an_extra_end_token_may_be_an_id(generate):
+    word = generate("--json").json()["text"].split()[3]
+    by_id, by_entry = (generate("--extra-eos-token", name) for name in (word.strip("<>"), word))
+    assert by_id.out == by_entry.out != generate().out
+
+
+def test_mlx_lms_prompt_flag(generate, llama, capsys):
+    flags = ("--model", llama, "-m", 12, "--top-p", 0)
+    for prompt in (("--prompt", PROMPT), ("-p", PROMPT.replace(" ", r"\n")), ("--", PROMPT)):
+        assert run(capsys, "generate", *flags, *prompt).out == generate().out
+
+
+@pytest.fixture
+def korean(tmp_path, monkeypatch):
+    """The command for a byte-fallback model that copies its prompt."""
+    tokenizer = tokenizer_kinds.byte_fallback()
+    folder = saved_models.save_llama(tmp_path, vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(folder)
+    text = mx.array(tokenizer.encode("한語🙂" * 4))
+
+    def recite(self, token_ids, count):
+        return 50.0 * mx.eye(len(tokenizer))[text[len(token_ids) - count + 1 : len(token_ids) + 1]]
+
+    monkeypatch.setattr(causal.CachedModel, "__call__", recite)
+    return ("generate", "한語🙂" * 2, "--model", folder, "-m", 8)
+
+
+@pytest.mark.parametrize("mode", ["greedy", "draft", "canvas"])
+def test_every_mode_cuts_a_character_alike(korean, capsys, mode):
+    assert run(capsys, *korean, "--mode", mode).out == "한語\ufffd\n"
+
+
+def test_an_ascii_terminal_loses_nothing(korean, capsys, monkeypatch, tmp_path):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert run(capsys, *korean, "--trace", tmp_path / "trace.html").status == 0
+    assert terminal.buffer.getvalue() == rb"\ud55c\u8a9e\ufffd" + b"\n"
+    assert "한語\ufffd" in (tmp_path / "trace.html").read_text("utf-8")

@@ -44,7 +44,12 @@ def test_sampling_flags():
     assert options.sampling_from(args) == Sampling(
         0.5, 40, 0.9, 0.1, repetition_penalty=1.2, repetition_window=20, seed=7
     )
-    assert (parse().max_repeats, parse("--max-repeats", 0).max_repeats) == (5, None)
+    assert options.sampling_from(parse("--top-p", 0, "--repetition-penalty", 0)) == Sampling()
+
+
+def test_the_loop_guard_flag():
+    assert parse().max_repeats == "auto"
+    assert [parse("--max-repeats", n).max_repeats for n in (0, 5, "auto")] == [None, 5, "auto"]
 
 
 def test_standard_input_reads_like_a_clean_file(tmp_path, monkeypatch):
@@ -57,3 +62,5 @@ def test_standard_input_reads_like_a_clean_file(tmp_path, monkeypatch):
     assert read(b"\xef\xbb\xbfcaf\xc3\xa9\r\n\r\nb\r\n") == "café\n\nb"
     with pytest.raises(ValueError, match="not valid UTF-8"):
         read(b"caf\xe9")
+    with pytest.raises(ValueError, match="more than 16,000,000 characters"):
+        read(b"a" * 17_000_000)

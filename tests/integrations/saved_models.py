@@ -6,10 +6,11 @@ import json
 import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
+from mlx_vlm.models.bert import bert
 
 from mlx_commit.integrations.causal import load_causal
 from mlx_commit.integrations.masked import load_masked
-from tests.integrations import tiny_models
+from tests.integrations import tiny_models, tokenizer_kinds
 from tests.requirements import require_model
 
 MODERNBERT = "answerdotai/ModernBERT-base"
@@ -56,6 +57,27 @@ def save_llama(folder, **settings):
 
 def save_sliding_llama(folder):
     return save_llama(folder, layer_types=["sliding_attention", "full_attention"], sliding_window=4)
+
+
+def save_bert(folder):
+    tokenizer = tokenizer_kinds.wordpiece()
+    config = {
+        "model_type": "bert",
+        "architectures": ["BertForMaskedLM"],
+        "vocab_size": len(tokenizer),
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+        "max_position_embeddings": 600,
+    }
+    mx.random.seed(1)
+    encoder = bert.Model(bert.ModelConfig.from_dict(config))
+    weights = dict(tree_flatten(encoder.parameters(), prefix=".bert"))
+    head = {"dense.weight": mx.eye(8), "LayerNorm.weight": mx.ones(8)}
+    head |= {"dense.bias": mx.zeros(8), "LayerNorm.bias": mx.zeros(8)}
+    weights |= {f"cls.predictions.transform.{name}": value for name, value in head.items()}
+    return save(folder, config, weights, tokenizer)
 
 
 def save_diffusion_gemma(folder):

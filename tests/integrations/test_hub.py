@@ -35,7 +35,7 @@ def test_kinds(model_type, architecture, kind):
         ('{"model_type": "llama"}', "is a causal language model"),
         ('{"model_type": "llada2_moe"}', r"mlx_commit\.patch"),
         ('{"model_type": "albert", "architectures": ["AlbertForMaskedLM"]}', "type albert"),
-        ('{"model_type": "bert", "architectures": ["BertForMaskedLM"]}', "no weights"),
+        ('{"model_type": "bert", "architectures": ["BertForMaskedLM"]}', "no tokenizer"),
     ],
 )
 def test_a_folder_that_will_not_do_is_explained(tmp_path, config, message):
@@ -69,7 +69,7 @@ def test_a_cached_model_is_not_fetched_again(tmp_path, monkeypatch):
     config, online = tmp_path / "config.json", []
     config.write_text(json.dumps({"model_type": "llama"}))
 
-    def snapshot(name, allow_patterns, local_files_only=False):
+    def snapshot(name, local_files_only=False, **patterns):
         if not local_files_only:
             online.append(name)
             save_llama(tmp_path)

@@ -6,6 +6,8 @@ from mlx_vlm.models.bert import bert
 from scipy.special import erf
 
 from mlx_commit.integrations.encoders import MaskedEncoder
+from mlx_commit.integrations.masked import MaskedLM
+from tests.integrations import tokenizer_kinds
 from tests.integrations.saved_models import modernbert
 
 HEAD_NAMES = {
@@ -81,3 +83,20 @@ def test_special_tokens_are_never_filled_in():
     logits[0, mx.array(lm.tokenizer.convert_tokens_to_ids(names))] = 50
     logits[0, word] = 20
     assert lm.fill("a [MASK]", model=lambda *_: logits).finish().result.token_ids == [word]
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens", "expected"),
+    [
+        ("([MASK])", ["paris"], "(paris)"),
+        ('a "[MASK]" a-[MASK]', ["paris", "paris"], 'a "paris" a-paris'),
+        ("( [MASK] )", ["paris"], "( paris )"),
+        ("a[MASK][MASK]", ["paris", "##ian"], "a parisian"),
+        ("a [MASK][MASK][MASK]", ["(", "paris", ")"], "a (paris)"),
+        ("(paris[MASK]", [")"], "(paris)"),
+        ("巴[MASK][MASK]", ["黎", "黎"], "巴黎黎"),
+    ],
+)
+def test_wordpiece_adds_no_spaces_of_its_own(text, tokens, expected):
+    lm = MaskedLM(None, tokenizer_kinds.wordpiece(), {})
+    assert lm.render(text, lm.tokenizer.convert_tokens_to_ids(tokens)) == expected

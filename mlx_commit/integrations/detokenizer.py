@@ -1,0 +1,68 @@
+"""Text from tokens, the same whether they arrive one by one, in bursts or all at once.
+
+mlx-lm's streaming detokenizers cannot carry on from a prompt, and hold back all their text for as
+long as it ends inside a character.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenizers.decoders import WordPiece
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# WordPiece records no spaces, and its decoder puts one before every word. These are never written.
+_CJK = r"[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
+_WORDPIECE_GAP = re.compile(rf"(?<=[(\[{{]) | (?=[)\]}}:;%])|(?<={_CJK}) (?={_CJK})")
+
+
+def decode_text(tokenizer: Any, token_ids: Sequence[int], after: Sequence[int] = ()) -> str:
+    """The text that `token_ids` add to the tokens `after`, on which a leading space can depend."""
+    return _decode(tokenizer, [*after, *token_ids])[len(_decode(tokenizer, list(after))) :]
+
+
+class TextStream:
+    """Turns tokens into text as they arrive, holding back a character until it is whole."""
+
+    def __init__(self, tokenizer: Any, after: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._settled = list(after)
+        self._pending: list[int] = []
+        self._shown = 0  # characters of the pending tokens' text
+
+    def add(self, token_ids: Iterable[int]) -> str:
+        self._pending += token_ids
+        text = self.rest()
+        # Only the last character can still change, or turn out to be half of a CRLF.
+        if not text or text.endswith((_INCOMPLETE, "\r")):
+            self._shown += len(text[:-1])
+            return text[:-1]
+        self._settled, self._pending, self._shown = self._pending, [], 0
+        return text
+
+    def rest(self) -> str:
+        """The text that is being held back."""
+        return decode_text(self._tokenizer, self._pending, self._settled)[self._shown :]
+
+
+def _decode(tokenizer: Any, token_ids: list[int]) -> str:
+    def host(run: list[int]) -> str:
+        return str(tokenizer.decode(run, clean_up_tokenization_spaces=False))
+
+    # With byte fallback, one bad byte makes the tokenizer blank the whole characters around it.
+    names = tokenizer.convert_ids_to_tokens(token_ids)
+    matches = [_BYTE_TOKEN.fullmatch(str(name)) for name in names]
+    text, start = "", 0
+    for are_bytes, group in itertools.groupby(matches, key=bool):
+        run = list(group)
+        if are_bytes:
+            text += bytes(int(match[1], 16) for match in run if match).decode(errors="replace")
+        else:
+            before = token_ids[max(start - 1, 0) : start]
+            text += host(before + token_ids[start : start + len(run)])[len(host(before)) :]
+        start += len(run)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_wordpiece = backend is not None and isinstance(backend.decoder, WordPiece)
+    return _WORDPIECE_GAP.sub("", text) if is_wordpiece else text
