@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from mlx_commit.integrations.whisper import Segment, load_whisper
 
     samples = read_audio(args.audio)
-    whisper = load_whisper(args.model)
+    whisper = load_whisper(args.model, trust_remote_code=args.trust_remote_code)
     segments: list[Segment] = []
     complete = False
     try:

@@ -24,7 +24,8 @@ def read_audio(path: str | Path) -> Samples:
     if not path.stat().st_size:
         raise ValueError(f"{path} is empty")
     try:
-        samples, _ = audio_io.read(path, dtype="float32", sample_rate=SAMPLE_RATE, nchannels=1)
+        # The decoder's own mix to one channel overflows with three or six of them.
+        channels, _ = audio_io.read(path, always_2d=True, dtype="float32", sample_rate=SAMPLE_RATE)
     except ImportError:
         raise
     except Exception as error:  # each of the decoders has exception types of its own
@@ -32,7 +33,17 @@ def read_audio(path: str | Path) -> Samples:
             f"cannot read {path} as audio; use WAV, FLAC or MP3, "
             "or install ffmpeg for other formats"
         ) from error
-    return np.asarray(samples, np.float32)
+    return _mix(channels)
+
+
+def _mix(channels: Samples) -> Samples:
+    """The mean of `[frames, channels]`, or the loudest channel where the others cancel it."""
+    total: Samples = channels.sum(axis=1)
+    energies = np.einsum("fc,fc->c", channels, channels)
+    if total @ total < energies.max() / 4:
+        return channels[:, energies.argmax()].copy()
+    total /= channels.shape[1]
+    return total
 
 
 def windows(samples: Samples) -> Iterator[tuple[int, int]]:

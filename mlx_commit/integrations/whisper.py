@@ -1,32 +1,42 @@
 """Whisper, through mlx-audio, on the autoregressive loop."""
 
 import dataclasses
-import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 from mlx_audio.stt.models.whisper import audio, whisper
+from mlx_audio.stt.models.whisper.decoding import compression_ratio
 from mlx_audio.utils import apply_quantization
-from transformers import AutoTokenizer
 
 from mlx_commit import token_stats
 from mlx_commit.decoding import GREEDY, Sampling, Stopping, TokenIds, decode_tokens
 from mlx_commit.decoding.settings import MaxRepeats
 from mlx_commit.integrations.audio import SAMPLE_RATE, Samples, windows
-from mlx_commit.integrations.hub import loading, model_folder, on_cpu, read_weights, require_kind
-from mlx_commit.integrations.text import decode_text, digit_ids
+from mlx_commit.integrations.hub import (
+    load_tokenizer,
+    loading,
+    model_folder,
+    on_cpu,
+    read_settings,
+    read_weights,
+    require_kind,
+    tokenizer_folder,
+)
+from mlx_commit.integrations.text import decode_text, digit_ids, end_ids
 
-# Whisper invents words for silence. A window below about -70 dB never reaches it, and a louder
-# one is dropped when the model both expects no speech and is unsure of its words.
+# Whisper invents words for silence. A window below about -70 dB, or too short for a word, never
+# reaches it. Another is dropped when the model both expects no speech and is unsure of its words.
 _SILENT_PEAK = 3e-4
+_SHORTEST_WORD = SAMPLE_RATE // 10
 _NO_SPEECH_PROBABILITY = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
+# As in OpenAI's reference, a text that is unsure or repeats itself is drawn again, ever hotter.
+_REPETITIVE_COMPRESSION = 2.4
+_RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 class Segment(NamedTuple):
@@ -41,6 +51,17 @@ class Segment(NamedTuple):
     forward_passes: int
 
 
+class _Attempt(NamedTuple):
+    text: str
+    stop_reason: str
+    forward_passes: int
+    is_unsure: bool
+
+    @property
+    def is_repetitive(self) -> bool:
+        return self.stop_reason == "loop" or compression_ratio(self.text) > _REPETITIVE_COMPRESSION
+
+
 class AudioDecoder:
     """Whisper's decoder over one window, as a `CausalModel`.
 
@@ -49,7 +70,9 @@ class AudioDecoder:
 
     def __init__(self, module: Any, samples: Samples) -> None:
         self.module = module
-        mel = audio.log_mel_spectrogram(audio.pad_or_trim(mx.array(samples)), module.dims.n_mels)
+        # The reference pads the spectrogram with zeros. Padded with silence, hiss becomes words.
+        mel = audio.log_mel_spectrogram(mx.array(samples), module.dims.n_mels, audio.N_SAMPLES)
+        mel = audio.pad_or_trim(mel[: -audio.N_FRAMES], audio.N_FRAMES, axis=-2)
         self._features = module.encoder(mel[None].astype(module.dtype))
         self._cache: Any = None  # per layer: self-attention's (keys, values), cross-attention's
         self._cached: TokenIds = ()
@@ -98,7 +121,7 @@ class Whisper:
             raise ValueError(f"unknown language {language!r}; this model has {', '.join(known)}")
         for start, end in windows(samples):
             segment = Segment(start / SAMPLE_RATE, end / SAMPLE_RATE, "", None, "silence", 0)
-            if np.abs(samples[start:end]).max() >= _SILENT_PEAK:
+            if end - start >= _SHORTEST_WORD and np.abs(samples[start:end]).max() >= _SILENT_PEAK:
                 decoder = AudioDecoder(self.module, samples[start:end])
                 segment = self._listen(decoder, segment, language, sampling, max_repeats)
                 language = language or segment.language
@@ -113,7 +136,7 @@ class Whisper:
         max_repeats: MaxRepeats,
     ) -> Segment:
         config = self.generation_config
-        prompt, end_id = [config["decoder_start_token_id"]], config["eos_token_id"]
+        prompt = [config["decoder_start_token_id"]]
         # The first position predicts the language, or that there is no speech.
         (logits,) = decoder(tuple(prompt), 1)
         no_speech_id = mx.array(config["no_timestamps_token_id"] - 1)
@@ -124,31 +147,75 @@ class Whisper:
             prompt += [languages[language], config["task_to_id"]["transcribe"]]
         prompt.append(config["no_timestamps_token_id"])
 
-        # Every id after the end token is a control token or a timestamp.
-        banned = (*(config.get("suppress_tokens") or ()), *range(end_id + 1, len(logits)))
-        sampling = dataclasses.replace(sampling, suppress_ids=(*banned, *sampling.suppress_ids))
+        stop_ids = tuple(sorted(end_ids(config) | {self.tokenizer.eos_token_id}))
         room = self.module.dims.n_text_ctx - len(prompt)
-        stopping = Stopping(room, (end_id,), max_repeats, digit_ids(self.tokenizer))
-        result = decode_tokens(decoder, prompt, stopping, sampling=sampling).finish().result
+        stopping = Stopping(room, stop_ids, max_repeats, digit_ids(self.tokenizer))
+        # Every id after the end token is a control token or a timestamp.
+        banned = {*(config.get("suppress_tokens") or ()), *sampling.suppress_ids}
+        banned |= set(range(self.tokenizer.eos_token_id + 1, len(logits))).difference(stop_ids)
+        sampling = dataclasses.replace(
+            sampling, suppress_ids=tuple(sorted(banned)), seed=sampling.pick_seed()
+        )
 
-        silent = silent._replace(forward_passes=result.forward_passes + 1)
-        unsure = fmean(map(math.log, result.confidence)) < _UNSURE_LOG_PROBABILITY
-        if unsure and float(no_speech) > _NO_SPEECH_PROBABILITY:
-            return silent
-        text = decode_text(self.tokenizer, [token for token in result.token_ids if token != end_id])
-        return silent._replace(
-            text=text.strip(), language=language or "en", stop_reason=str(result.stop_reason)
+        passes = 1
+        hotter = [value for value in _RETRY_TEMPERATURES if value > sampling.temperature]
+        for temperature in (sampling.temperature, *hotter):
+            heated = dataclasses.replace(sampling, temperature=temperature)
+            attempt = self._attempt(decoder, prompt, stopping, heated)
+            passes += attempt.forward_passes
+            if attempt.is_unsure and float(no_speech) > _NO_SPEECH_PROBABILITY:
+                return silent._replace(forward_passes=passes)
+            if not attempt.is_unsure and not attempt.is_repetitive:
+                break
+        return Segment(
+            silent.start, silent.end, attempt.text, language or "en", attempt.stop_reason, passes
+        )
+
+    def _attempt(
+        self, decoder: AudioDecoder, prompt: list[int], stopping: Stopping, sampling: Sampling
+    ) -> _Attempt:
+        blanks = mx.array(self.generation_config.get("begin_suppress_tokens") or [], mx.int32)
+        seen = []
+
+        def model(token_ids: TokenIds, count: int, /) -> mx.array:
+            logits = decoder(token_ids, count)
+            if len(token_ids) == len(prompt):
+                logits = logits.at[:, blanks].add(-mx.inf)
+            seen.append(logits)
+            return logits
+
+        result = decode_tokens(model, prompt, stopping, sampling=sampling).finish().result
+        # The result's own confidences are those at the temperature of the draw.
+        confidence = token_stats(
+            mx.concatenate(seen[: len(result.token_ids)]),
+            temperature=0,
+            token_ids=mx.array(result.token_ids),
+            suppress_ids=sampling.suppress_ids,
+        ).sampled_confidence
+        words = [token for token in result.token_ids if token not in stopping.stop_token_ids]
+        return _Attempt(
+            decode_text(self.tokenizer, words).strip(),
+            str(result.stop_reason),
+            result.forward_passes,
+            is_unsure=float(mx.log(confidence).mean()) < _UNSURE_LOG_PROBABILITY,
         )
 
 
-def load_whisper(name: str | Path) -> Whisper:
+def load_whisper(name: str | Path, *, trust_remote_code: bool = False) -> Whisper:
     """Load a Whisper checkpoint that has its tokenizer and generation config beside it."""
     _, config = require_kind(name, "speech")
-    folder = model_folder(name)
+    folder = tokenizer_folder(name, trust_remote_code=trust_remote_code)
+    generation = read_settings(folder / "generation_config.json")
+    if "no_timestamps_token_id" not in generation:
+        raise ValueError(
+            f"{name} has no generation_config.json that names Whisper's control tokens; "
+            "copy it from the model that this one was made from, such as openai/whisper-tiny"
+        )
+    if not end_ids(config) <= end_ids(generation):
+        generation["eos_token_id"] = sorted(end_ids(generation) | end_ids(config))
+    tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
+    folder = model_folder(name, trust_remote_code=trust_remote_code)
     with loading(name):
-        generation = json.loads((folder / "generation_config.json").read_text("utf-8-sig"))
-        if "no_timestamps_token_id" not in generation:
-            raise ValueError("generation_config.json does not name Whisper's control tokens")
         dtype = mx.float32 if on_cpu() else mx.float16
         module = whisper.Model(whisper.ModelDimensions.from_dict(config), dtype)
         weights = module.sanitize(read_weights(folder))
@@ -157,4 +224,4 @@ def load_whisper(name: str | Path) -> Whisper:
         apply_quantization(module, config, weights)
         module.load_weights(list(weights.items()))
         mx.eval(module.parameters())
-        return Whisper(module, AutoTokenizer.from_pretrained(folder), generation)
+        return Whisper(module, tokenizer, generation)

@@ -9,9 +9,9 @@ from mlx_commit.integrations.audio import read_audio
 from tests.requirements import require_program
 
 
-def speak(text, path):
+def speak(text, path, words_per_minute=140):
     """Have espeak-ng say `text` into a WAV file, and return its 16 kHz samples."""
-    command = [require_program("espeak-ng"), "-s", "140", "-w", path, text]
+    command = [require_program("espeak-ng"), "-s", str(words_per_minute), "-w", path, text]
     subprocess.run(command, check=True)
     return read_audio(path)
 

@@ -46,3 +46,16 @@ def test_windows_cover_the_audio_and_end_in_pauses(length):
     for (_, end), (start, _) in itertools.pairwise(bounds):
         assert end == start
         assert in_pause[end]
+
+
+@pytest.mark.parametrize("rate", [16_000, 48_000])
+@pytest.mark.parametrize(
+    "gains", [(1, 1, 1), (0, 0, 1), (1,) * 6, (0, 0, 1, 0, 0, 0), (0,) * 7 + (1,), (1, -1)]
+)
+def test_any_layout_of_channels_is_heard_undistorted(tmp_path, rate, gains):
+    def tone(rate):
+        return 0.9 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+    samples = read_audio(write_wav(tmp_path / "tone.wav", np.outer(tone(rate), gains), rate))
+    assert abs(np.corrcoef(samples, tone(SAMPLE_RATE))[0, 1]) > 0.999
+    assert np.abs(samples).max() > 0.1

@@ -21,7 +21,8 @@ def test_the_cache_matches_a_full_pass_and_cross_attention_runs_once():
     module = whisper.Model(whisper.ModelDimensions(80, 1500, 8, 1, 1, 20, 16, 8, 1, 1), mx.float32)
     module.decoder.positional_embedding = mx.random.normal((16, 8), key=mx.random.key(0))
     samples = np.sin(np.arange(8000, dtype=np.float32))
-    mel = audio.log_mel_spectrogram(audio.pad_or_trim(mx.array(samples)))[None]
+    mel, frames = module._prepare_audio(samples)
+    mel = audio.pad_or_trim(mel[:frames], audio.N_FRAMES, axis=-2)[None]
     calls = [((1, 2, 3), 1), ((1, 2, 3, 4, 5), 2), ((1, 2, 3, 9), 1), ((7, 8), 2)]
     expected = [module(mel, mx.array([token_ids]))[0, -count:] for token_ids, count in calls]
 
@@ -51,11 +52,45 @@ def test_words_across_the_30_second_mark_survive(tiny, tmp_path):
 def test_silence_and_hiss_give_no_words(tiny):
     silent = list(tiny.transcribe(np.zeros(40 * SAMPLE_RATE, np.float32)))
     assert [(segment.text, segment.forward_passes) for segment in silent] == [("", 0)] * 2
-    hiss = np.random.default_rng(0).normal(0, 0.01, 5 * SAMPLE_RATE).astype(np.float32)
+    hiss = np.random.default_rng(0).normal(0, 0.01, 10 * SAMPLE_RATE).astype(np.float32)
     assert [(part.text, part.stop_reason) for part in tiny.transcribe(hiss)] == [("", "silence")]
+    assert [part.text for part in tiny.transcribe(hiss[:100])] == [""]
 
 
 @pytest.mark.models
 def test_an_unknown_language_lists_the_known(tiny):
     with pytest.raises(ValueError, match=r"unknown language 'english'.* en, "):
         next(tiny.transcribe(np.zeros(1, np.float32), language="english"))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("max_repeats", ["auto", None])
+def test_a_text_that_repeats_itself_is_drawn_again(tiny, monkeypatch, max_repeats):
+    no, door = (tiny.tokenizer.encode(t, add_special_tokens=False) for t in (" no", " A door."))
+    end = tiny.tokenizer.eos_token_id
+
+    def scripted(token_ids, count):
+        """Prefers "no" by a hair, so that only a draw gets to the sentence."""
+        said, logits = list(token_ids[4:]), mx.full((1, tiny.module.dims.n_vocab), -50.0)
+        if door[0] in said:
+            logits[0, [*door, end][len(said) - said.index(door[0])]] = 0
+        else:
+            logits[0, no[0] if len(said) < 70 else end] = 0
+            logits[0, door[0]] = -0.01
+        return logits
+
+    monkeypatch.setattr("mlx_commit.integrations.whisper.AudioDecoder", lambda *_: scripted)
+    samples = np.ones(SAMPLE_RATE, np.float32)
+    first, again = (next(tiny.transcribe(samples, max_repeats=max_repeats)) for _ in range(2))
+    assert re.fullmatch(r"(no ){0,8}A door\.", first.text)
+    assert first.forward_passes > 64
+    assert first == again
+
+
+@pytest.mark.models
+def test_the_sentence_after_a_repeated_word_survives(tiny, tmp_path):
+    text = "No, no, no, no, no, no, no, no. Please close the door."
+    speech = speak(text, tmp_path / "speech.wav", words_per_minute=120)
+    # With silence after it, the greedy text is "no" for ever.
+    (segment,) = tiny.transcribe(np.pad(speech, (0, audio.N_SAMPLES - len(speech))))
+    assert "please close the door" in segment.text.lower()
