@@ -1,5 +1,6 @@
 """The tensors of a safetensors checkpoint, read from its headers."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 import huggingface_hub as hub
 import mlx.core as mx
 from huggingface_hub import errors
+
+from mlx_commit.integrations import weights
 
 FLOAT_DTYPES = {"F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
 _QUANTIZATION_PARTS = ("scales", "biases", "qzeros", "g_idx", "weight_scale", "weight_scale_inv")
@@ -31,13 +34,15 @@ class TensorHeader:
 
 def read_headers(model: str | Path) -> list[TensorHeader]:
     """The tensors of a safetensors file, a model folder or a hub model. Reads no weights."""
-    path = Path(model).expanduser()
-    metadata = _local_metadata(path) if path.exists() else _hub_metadata(str(model))
+    if paths := _files_on_disk(model):
+        files = [_local_metadata(path) for path in paths]
+    else:
+        files = list(_hub_metadata(str(model)).values())
     headers = {
         name: TensorHeader(
             name, info.dtype, tuple(info.shape), info.data_offsets[1] - info.data_offsets[0]
         )
-        for file in metadata.files_metadata.values()
+        for file in files
         for name, info in file.tensors.items()
     }
     if not headers:
@@ -47,13 +52,11 @@ def read_headers(model: str | Path) -> list[TensorHeader]:
 
 def read_tensors(model: str | Path) -> Iterator[tuple[str, mx.array]]:
     """Every tensor, loaded one at a time. Downloads a hub model."""
-    path = Path(model).expanduser()
-    if not path.exists():
-        files = _hub_metadata(str(model)).files_metadata
-        paths = [Path(hub.hf_hub_download(str(model), file)) for file in files]
-    else:
-        paths = [_shard_path(path, file) for file in _local_metadata(path).files_metadata]
+    paths = _files_on_disk(model) or [
+        Path(hub.hf_hub_download(str(model), file)) for file in _hub_metadata(str(model))
+    ]
     for shard in paths:
+        weights.check_file(shard)
         tensors = mx.load(str(shard), format="safetensors")
         assert isinstance(tensors, dict)
         while tensors:
@@ -75,39 +78,45 @@ def refuse_quantized(headers: Sequence[TensorHeader], purpose: str) -> None:
         )
 
 
-def _shard_path(model: Path, file: str) -> Path:
-    return model / file if model.is_dir() else model
+def _files_on_disk(model: str | Path) -> list[Path]:
+    """A checkpoint's files, or none for a hub model that is not all in the cache."""
+    if model == "":
+        raise ValueError("The model's name is empty. Give a hub name, a folder or a file.")
+    path = Path(model).expanduser()
+    if path.is_dir():
+        try:
+            return weights.weight_files(path)
+        except (ValueError, FileNotFoundError) as error:
+            raise type(error)(f"Cannot read {path}: {error}.") from None
+    if path.exists():
+        return [path]
+    with contextlib.suppress(OSError, ValueError):
+        cached = hub.snapshot_download(
+            str(model),
+            allow_patterns=weights.PATTERNS,
+            ignore_patterns=weights.IGNORED,
+            local_files_only=True,
+        )
+        return weights.weight_files(Path(cached))
+    return []
 
 
 def _local_metadata(path: Path) -> Any:
+    weights.check_file(path)
     try:
-        metadata = hub.get_local_safetensors_metadata(path)
-    except errors.NotASafetensorsRepoError:
-        raise ValueError(
-            f"{path} has no model.safetensors or model.safetensors.index.json. "
-            "Name a model folder or one safetensors file."
-        ) from None
+        return hub.parse_local_safetensors_file_metadata(path)
     except (errors.SafetensorsParsingError, AttributeError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a valid safetensors checkpoint: {error}") from None
-    for file, contents in metadata.files_metadata.items():
-        shard = _shard_path(path, file)
-        with shard.open("rb") as stream:
-            data_start = 8 + int.from_bytes(stream.read(8), "little")
-        data_bytes = max((info.data_offsets[1] for info in contents.tensors.values()), default=0)
-        if (size := shard.stat().st_size) < data_start + data_bytes:
-            raise ValueError(
-                f"{shard} is truncated: it has {size} of {data_start + data_bytes} bytes. "
-                "Download it again."
-            )
-    return metadata
+        raise ValueError(f"{path} is not a valid safetensors file: {error}") from None
 
 
-def _hub_metadata(name: str) -> Any:
-    cached = None
+def _hub_metadata(name: str) -> dict[str, Any]:
+    """The header of each of a hub model's files, by its name."""
     try:
-        cached = hub.try_to_load_from_cache(name, "model.safetensors")
-        if not isinstance(cached, str):
-            return hub.get_safetensors_metadata(name)
+        with contextlib.suppress(errors.RemoteEntryNotFoundError, errors.NotASafetensorsRepoError):
+            return hub.get_safetensors_metadata(name).files_metadata
+        # The shard index is stale, or there is none.
+        files = weights.choose_files(hub.list_repo_files(name), index=None)
+        return {file: hub.parse_safetensors_file_metadata(name, file) for file in files}
     except errors.HFValidationError:
         raise ValueError(f"{name} is not a file or folder, nor a name like owner/model.") from None
     except Exception as error:  # The client's errors share no base class.
@@ -116,7 +125,6 @@ def _hub_metadata(name: str) -> Any:
             f"{name} is not a file or folder, and its safetensors cannot be had from the hub. "
             f"Check the name, your connection and your login. ({cause})"
         ) from None
-    return _local_metadata(Path(cached))
 
 
 def _fold_quantization_parts(headers: dict[str, TensorHeader]) -> list[TensorHeader]:

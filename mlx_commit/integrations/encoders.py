@@ -27,6 +27,7 @@ _RENAMES = {
     r"^(cls\.predictions\.transform\.LayerNorm|lm_head\.layer_norm)\.": "head.norm.",
     r"^(cls\.predictions|lm_head)\.(decoder\.)?": "decoder.",
 }
+_ROPE_THETAS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
 _UNUSED = re.compile(r"pooler|seq_relationship|position_ids")
 
 
@@ -49,9 +50,9 @@ class MaskedEncoder(Module):
     def __init__(self, config: dict[str, Any], weights: dict[str, mx.array]) -> None:
         Module.__init__(self)
         family = encoder_family(config)
-        settings = family.ModelConfig.from_dict(config)
-        self.model = family.Model(settings)
         is_modern = family is modernbert
+        settings = family.ModelConfig.from_dict(_modern_config(config) if is_modern else config)
+        self.model = family.Model(settings)
         self.head = (modernbert.ModernBertPredictionHead if is_modern else _BertHead)(settings)
 
         weights = {_rename(key): value for key, value in weights.items() if not _UNUSED.search(key)}
@@ -76,7 +77,28 @@ def encoder_family(config: dict[str, Any]) -> Any:
             f"masked models of type {config['model_type']} are not supported; "
             f"use one of {', '.join(_ENCODERS)}"
         )
+    if config["model_type"] == "modernbert":
+        _modern_config(config)  # refuses now what could not be built after the download
     return _ENCODERS[config["model_type"]]
+
+
+def _modern_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A ModernBERT config in the words of transformers 4, which are all that mlx-vlm reads."""
+    config = dict(config)
+    for layers, key in _ROPE_THETAS.items():
+        rope = (config.get("rope_parameters") or {}).get(layers) or {}
+        rope = rope | (config.get("rope_scaling") or {})
+        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+            raise ValueError(f"only the default rope_type is supported, not {kind}")
+        if "rope_theta" in rope:
+            config[key] = rope["rope_theta"]
+    if layer_types := config.get("layer_types"):
+        full = [i for i, kind in enumerate(layer_types) if kind == "full_attention"]
+        every = full[1] if len(full) > 1 else len(layer_types)
+        if full != list(range(0, len(layer_types), every)):
+            raise ValueError("layer_types must have full attention at layer 0 and at equal steps")
+        config["global_attn_every_n_layers"] = every
+    return config
 
 
 def _rename(key: str) -> str:

@@ -106,14 +106,13 @@ def tokenizer_folder(name: str | Path, *, trust_remote_code: bool = False) -> Pa
     config = read_config(name)
     folder = Path(name).expanduser()
     if not folder.exists():
-        folder = download(str(name), _small_files(trust_remote_code), _has_tokenizer)
+        folder = _download(str(name), _small_files(trust_remote_code), _has_tokenizer)
     if not _has_tokenizer(folder):
-        source = "the model that it was made from"
-        if model_kind(config) == "speech":
-            source += ", such as openai/whisper-tiny,"
+        example = " (such as openai/whisper-tiny)" if model_kind(config) == "speech" else ""
         raise ValueError(
-            f"{name} has no tokenizer: tokenizer.json is missing. Use {source} or put that "
-            "model's tokenizer files and generation_config.json in a folder with these weights"
+            f"{name} has no tokenizer: tokenizer.json is missing. Use the model that it was made "
+            f"from{example}, or put that model's tokenizer files and generation_config.json in a "
+            "folder with these weights"
         )
     if not trust_remote_code and (config.get("model_file") or _needs_tokenizer_code(folder)):
         raise ValueError(
@@ -128,9 +127,10 @@ def model_folder(name: str | Path, *, trust_remote_code: bool = False) -> Path:
     folder = tokenizer_folder(name, trust_remote_code=trust_remote_code)
     if not Path(name).expanduser().exists():
         patterns = [*_small_files(trust_remote_code), *weights.PATTERNS]
-        folder = download(str(name), patterns, weights.is_complete)
+        folder = _download(str(name), patterns, weights.is_complete)
     with loading(name):
-        weights.weight_files(folder)
+        for path in weights.weight_files(folder):
+            weights.check_file(path)
     return folder
 
 
@@ -164,7 +164,7 @@ def loading(name: str | Path) -> Iterator[None]:
         yield
     except Exception as error:
         cause = textwrap.shorten(str(error), _MAX_CAUSE_LENGTH)
-        if type(error) is not ValueError:
+        if type(error) not in (ValueError, FileNotFoundError):
             cause = f"{type(error).__name__}: {cause}"
         raise ValueError(f"cannot load {name}: {cause}") from error
 
@@ -191,7 +191,7 @@ def prepare_weights(module: Any) -> Any:
     return module
 
 
-def download(name: str, patterns: list[str], is_usable: Callable[[Path], bool]) -> Path:
+def _download(name: str, patterns: list[str], is_usable: Callable[[Path], bool]) -> Path:
     """The cached folder of a hub model, with the top-level files that match `patterns`."""
     fetch = functools.partial(
         snapshot_download, name, allow_patterns=patterns, ignore_patterns=weights.IGNORED
@@ -234,12 +234,13 @@ def _needs_tokenizer_code(folder: Path) -> bool:
     stand_in = read_settings(folder / "tokenizer_config.json").get("tokenizer_class")
     if not hasattr(transformers, str(stand_in)):
         return True
-    _note_stand_in(folder, stand_in)
+    _note_stand_in(folder, str(stand_in))
     return False
 
 
 @functools.cache
 def _note_stand_in(folder: Path, stand_in: str) -> None:
+    """Cached, so that it is said once for each folder."""
     logging.getLogger(__name__).warning(
         "-- using transformers' %s; --trust-remote-code would run the model's own tokenizer",
         stand_in,

@@ -1,17 +1,21 @@
-"""Which safetensors files make up a checkpoint."""
+"""Which safetensors files make up a checkpoint, and whether they are whole."""
 
 import json
 import re
+import textwrap
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 INDEX = "model.safetensors.index.json"
 PATTERNS = ["model*.safetensors", "weights.safetensors"]
-# Subfolders, the `._` files of macOS, and the same weights in another dtype, as in `model.fp32-*`.
-IGNORED = ["*/*", ".*", "model.[!s]*.safetensors"]
+_STRAY = ["*/*", ".*"]  # subfolders, and the `._` files that macOS writes on shared drives
+# The last is the same weights in another dtype, as in `model.fp32-00001-of-00002.safetensors`.
+IGNORED = [*_STRAY, "model.[!s]*.safetensors"]
 
-_SHARD = re.compile(r"(.*-)(\d+)-of-(\d+)\.safetensors")
+_SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,6})\.safetensors")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -23,8 +27,20 @@ def weight_files(folder: Path) -> list[Path]:
 def is_complete(folder: Path) -> bool:
     try:
         return bool(weight_files(folder))
-    except ValueError:
+    except (ValueError, FileNotFoundError):
         return False
+
+
+def check_file(path: Path) -> None:
+    """Refuse a file whose header does not describe its bytes. No weights are read."""
+    try:
+        with safe_open(path, framework="numpy"):
+            pass
+    except SafetensorError as error:
+        cause = textwrap.shorten(str(error), 120)
+        raise ValueError(
+            f"{path.name} is truncated or not a valid safetensors file; download it again ({cause})"
+        ) from None
 
 
 def choose_files(names: Collection[str], index: Path | None) -> list[str]:
@@ -34,25 +50,27 @@ def choose_files(names: Collection[str], index: Path | None) -> list[str]:
     """
     chosen = _indexed(index) if index and index.is_file() else set()
     if chosen.isdisjoint(names):
-        chosen = _matching(names, PATTERNS) or _matching(names, ["*.safetensors"])
+        chosen = _matching(names, PATTERNS, IGNORED) or _matching(names, ["*.safetensors"], _STRAY)
+        chosen |= _sibling_shards(min(chosen, default=""))
     if not chosen:
-        raise ValueError("it has no weights in the safetensors format, such as model.safetensors")
-    for shard in filter(None, map(_SHARD.fullmatch, sorted(chosen))):
-        stem, number, count = shard.groups()
-        if 1 < int(number) <= int(count):
-            chosen.add(f"{stem}{int(number) - 1:0{len(number)}}-of-{count}.safetensors")
-        # Some checkpoints count their shards from 0.
-        from_zero = f"{stem}{0:0{len(number)}}-of-{count}.safetensors" in names
-        if int(number) + from_zero < int(count):
-            chosen.add(f"{stem}{int(number) + 1:0{len(number)}}-of-{count}.safetensors")
+        raise ValueError("it has no model.safetensors, and no weights in other safetensors files")
     if missing := sorted(chosen.difference(names)):
-        raise ValueError(f"its shard {missing[0]} is missing; download the model again")
+        raise FileNotFoundError(f"its shard {missing[0]} is missing; download the model again")
     return sorted(chosen)
 
 
-def _matching(names: Iterable[str], patterns: list[str]) -> set[str]:
+def _sibling_shards(first: str) -> set[str]:
+    """All the names of the series whose lowest is `first`. Some count their shards from 0."""
+    if not (shard := _SHARD.fullmatch(first)):
+        return set()
+    stem, number, count = shard.groups()
+    numbers = range(int(count)) if int(number) == 0 else range(1, int(count) + 1)
+    return {f"{stem}{n:0{len(number)}}-of-{count}.safetensors" for n in numbers}
+
+
+def _matching(names: Iterable[str], patterns: list[str], ignored: list[str]) -> set[str]:
     wanted = {name for name in names for pattern in patterns if fnmatchcase(name, pattern)}
-    return {name for name in wanted if not any(fnmatchcase(name, other) for other in IGNORED)}
+    return {name for name in wanted if not any(fnmatchcase(name, other) for other in ignored)}
 
 
 def _indexed(index: Path) -> set[str]:

@@ -1,10 +1,13 @@
 import json
+import random
+from unittest import mock
 
 import huggingface_hub
 import mlx.core as mx
 import pytest
 
 from mlx_commit.evaluation.checkpoint import TensorHeader, read_headers, read_tensors
+from tests.cli.running import run
 from tests.evaluation.checkpoints import write_tensors
 
 
@@ -70,3 +73,59 @@ def test_a_hub_model_is_not_downloaded(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", {"org/name": metadata}.get)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     assert read_headers("org/name") == read_headers(tmp_path)
+
+
+def test_a_stale_index_and_stray_files_are_passed_over(tmp_path):
+    write_tensors(tmp_path / "model-00001-of-00002.safetensors", {"a": (4,)})
+    write_tensors(tmp_path / "model-00002-of-00002.safetensors", {"b": (4,)})
+    write_tensors(tmp_path / "model.fp32-00001-of-00001.safetensors", {"a": (4,)}, mx.float32)
+    (tmp_path / "._model-00001-of-00002.safetensors").write_bytes(b"\0\5\26\7")
+    index = {"weight_map": {"a": "model-00001-of-00009.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert [(h.name, h.nbytes) for h in read_headers(tmp_path)] == [("a", 8), ("b", 8)]
+    (tmp_path / "model-00001-of-00002.safetensors").unlink()
+    with pytest.raises(OSError, match=r"shard model-00001-of-00002\.safetensors is missing"):
+        read_headers(tmp_path)
+
+
+def test_a_stale_index_on_the_hub(tmp_path, monkeypatch):
+    file = write_tensors(tmp_path / "model-00001-of-00001.safetensors", {"a": (4,)})
+
+    def stale(name):
+        raise huggingface_hub.errors.RemoteEntryNotFoundError("404", response=mock.Mock())
+
+    def parse(name, filename):
+        return huggingface_hub.parse_local_safetensors_file_metadata(tmp_path / filename)
+
+    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", stale)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: ["README.md", file.name])
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", parse)
+    assert read_headers("org/name") == read_headers(file)
+
+
+def damaged(data, source):
+    """`data` cut short, with a byte of its header changed, or with one bad field."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    place, kind = source.randrange(end), source.randrange(3)
+    if kind == 0:
+        return data[: source.randrange(len(data))]
+    if kind == 1:
+        return data[:place] + source.randbytes(1) + data[place + 1 :]
+    header = json.loads(data[8:end])
+    values = [None, -1, 2**70, "F99", "x", [], [-4], [1.5], ["4"], [8, 0], [0, 2**62], {}, [[4]]]
+    header["a.weight"][source.choice(["dtype", "shape", "data_offsets"])] = source.choice(values)
+    return with_header(header) + data[end:]
+
+
+def test_any_damage_to_a_header_is_one_line_or_harmless(tmp_path, capsys):
+    file = write_tensors(tmp_path / "model.safetensors", {"a.weight": (2, 64), "b": (4,)})
+    data, source, refused = file.read_bytes(), random.Random(0), 0
+    for _ in range(300):
+        file.write_bytes(damaged(data, source))
+        outcome = run(capsys, "importance", file, "--measure", "--budget", "1MB", "--json")
+        if outcome.status:
+            assert "model.safetensors" in outcome.error()
+            refused += 1
+        else:  # only a name has changed
+            assert sorted(tensor["shape"] for tensor in outcome.json()["tensors"]) == [[2, 64], [4]]
+    assert refused > 270

@@ -1,12 +1,16 @@
+import json
+
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 from mlx_vlm.models.bert import bert
 from scipy.special import erf
+from transformers import ModernBertConfig
 
-from mlx_commit.integrations.encoders import MaskedEncoder
-from mlx_commit.integrations.masked import MaskedLM
+from mlx_commit.integrations.encoders import MaskedEncoder, encoder_family
+from mlx_commit.integrations.masked import MaskedLM, load_masked
+from tests.evaluation.checkpoints import write_masked_model
 from tests.integrations import tokenizer_kinds
 from tests.integrations.saved_models import modernbert
 
@@ -100,3 +104,31 @@ def test_special_tokens_are_never_filled_in():
 def test_wordpiece_adds_no_spaces_of_its_own(text, tokens, expected):
     lm = MaskedLM(None, tokenizer_kinds.wordpiece(), {})
     assert lm.render(text, lm.tokenizer.convert_tokens_to_ids(tokens)) == expected
+
+
+def test_a_config_saved_by_transformers_5_builds_the_same_model(tmp_path):
+    def logits():
+        return load_masked(tmp_path).model()(tuple(range(4, 40)), (3, 30))
+
+    path = write_masked_model(tmp_path) / "config.json"
+    default = logits()
+    changes = {"global_rope_theta": 50.0, "local_rope_theta": 5.0, "global_attn_every_n_layers": 2}
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps(config))
+    expected = logits()
+    saved = ModernBertConfig(**config).to_dict()
+    path.write_text(json.dumps({key: saved[key] for key in saved.keys() - changes.keys()}))
+    assert mx.array_equal(logits(), expected)
+    assert not mx.allclose(default, expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "not yarn"),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+    ],
+)
+def test_a_modernbert_that_cannot_be_built_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        encoder_family({"model_type": "modernbert"} | settings)
