@@ -19,7 +19,7 @@ from mlx_commit.cli.terminal import note, printable
 from mlx_commit.decoding import Commit
 from mlx_commit.evaluation.agreement import VERDICTS, EvalReport
 from mlx_commit.evaluation.defaults import BIT_WIDTHS, GROUP_SIZE
-from mlx_commit.evaluation.suites import PASS_MARKS
+from mlx_commit.evaluation.suites import PASS_MARKS, Prompt
 
 if TYPE_CHECKING:
     from mlx_commit.evaluation.decoders import Decoder
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     if commit is not None and args.mode not in (None, "canvas"):
         raise ValueError(f"a policy or --rule needs --mode canvas, not --mode {args.mode}")
     prompts = prompts_from(args)
-    reference, candidate, errors = _load_decoders(args, commit)
+    reference, candidate, errors = _load_decoders(args, commit, prompts)
 
     from mlx_commit.evaluation.runner import EvalInterrupt, evaluate
 
@@ -77,14 +77,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load_decoders(
-    args: argparse.Namespace, commit: Commit | None
+    args: argparse.Namespace, commit: Commit | None, prompts: list[Prompt]
 ) -> tuple["Decoder", "Decoder", list["TensorError"]]:
     predicate = _predicate_from(args)
 
     from mlx_commit.evaluation.decoders import Decoder, load_model, parallel_mode, quantized_copy
 
-    original = load_model(args.model)
-    lm = load_model(args.candidate) if args.candidate else original
+    trusted = args.trust_remote_code
+    original = load_model(args.model, trust_remote_code=trusted, prompts=prompts)
+    lm = load_model(args.candidate, trust_remote_code=trusted) if args.candidate else original
     errors: list[TensorError] = []
     if predicate:
         lm, errors = quantized_copy(lm, args.candidate or args.model, predicate)

@@ -5,6 +5,7 @@ Only the safetensors headers are read, unless --measure or --compare is given.
 
 import argparse
 import collections
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlx_commit.cli import options
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top", type=options.positive_int, metavar="N", help="list only the first N tensors"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    options.add_trust_argument(parser)
     add_suite_arguments(parser)
 
 
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     ranking = rank_tensors(args.model, measure=args.measure, progress=True)
     headers = [entry.tensor for entry in ranking]
     summary: dict[str, Any] = {"model": args.model, "nbytes": sum(h.nbytes for h in headers)}
-    plan = comparison = None
+    plan = None
     if budget is not None:
         plan, bits = plan_precision(ranking, budget), widest_uniform_bits(headers, budget)
         uniform = {"bits": bits, "nbytes": uniform_plan(headers, bits).nbytes}
@@ -61,23 +63,45 @@ def run(args: argparse.Namespace) -> int:
         if args.output:
             plan.save(args.output)
             note(f"Wrote the plan to {args.output}.")
-        if prompts:
+
+    comparison = None
+    try:
+        if plan and prompts:
             from mlx_commit.evaluation.comparison import compare_with_uniform
 
             comparison = compare_with_uniform(
-                args.model, plan, bits, prompts, max_tokens=args.max_tokens, progress=True
+                args.model,
+                plan,
+                bits,
+                prompts,
+                max_tokens=args.max_tokens,
+                progress=True,
+                trust_remote_code=args.trust_remote_code,
             )
             summary["comparison"] = comparison.to_dict()
+    except KeyboardInterrupt:
+        # The ranking and the plan are finished, and may have taken long to measure.
+        _print_report(args, ranking, summary, plan, None)
+        raise
+    _print_report(args, ranking, summary, plan, comparison)
+    return 0
 
+
+def _print_report(
+    args: argparse.Namespace,
+    ranking: list["TensorImportance"],
+    summary: dict[str, Any],
+    plan: "PrecisionPlan | None",
+    comparison: "UniformComparison | None",
+) -> None:
     tensors = [_describe(entry, plan) for entry in ranking[: args.top]]
     if args.json:
         print_json({**summary, "tensors": tensors})
-        return 0
+        return
     _print_tensors(tensors, planned=plan is not None)
     print(f"{len(ranking)} tensors, {format_size(summary['nbytes'])} as stored.")
     if plan:
         _print_plan(plan, summary, comparison)
-    return 0
 
 
 def _check_arguments(args: argparse.Namespace) -> int | None:
@@ -88,6 +112,9 @@ def _check_arguments(args: argparse.Namespace) -> int | None:
         raise ValueError("--suite and --levels choose the prompts of --compare; add that flag")
     if args.output is not None:
         options.check_writable(args.output)
+        inputs = [Path(path).resolve() for path in (args.model, args.suite) if path]
+        if Path(args.output).resolve() in inputs:
+            raise ValueError("--output would overwrite the model or the suite; name another file")
     return None if args.budget is None else parse_size(args.budget)
 
 

@@ -6,6 +6,7 @@ written to a file that --policy reads.
 
 import argparse
 import dataclasses
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,27 +53,42 @@ def run(args: argparse.Namespace) -> int:
     split_suite(prompts)  # Refuses too small a suite before the model is fetched.
 
     from mlx_commit.evaluation.decoders import load_model, parallel_mode
-    from mlx_commit.evaluation.tuning import sample_policies, tune
+    from mlx_commit.evaluation.tuning import TuneInterrupt, sample_policies, tune
 
-    lm = load_model(args.model)
+    lm = load_model(args.model, trust_remote_code=args.trust_remote_code, prompts=prompts)
     if parallel_mode(lm) == "draft":
         note(
             "A causal model commits only verified tokens, so a policy changes its passes and "
             "never its text. Drafts usually need fewer passes than any policy."
         )
     policies = sample_policies(lm, args.trials, args.seed)
-    report = tune(lm, prompts, policies=policies, max_tokens=args.max_tokens, progress=True)
-    report.policy.save(args.output)
-    if args.json:
-        print_json({"model": args.model, "output": args.output, **report.to_dict()})
-    else:
-        _print_report(report)
-    note(f"Wrote the winner to {args.output}; use it with --policy.")
+    try:
+        report = tune(lm, prompts, policies=policies, max_tokens=args.max_tokens, progress=True)
+    except TuneInterrupt as interrupt:
+        # Part of a search must not replace the winner of a whole one.
+        path = Path(args.output)
+        output = str(path.with_suffix(f".partial{path.suffix}")) if path.exists() else args.output
+        _deliver(args, interrupt.report, output)
+        raise
+    _deliver(args, report, args.output)
+    return 0
+
+
+def _deliver(args: argparse.Namespace, report: "TuneReport", output: str) -> None:
+    """Print the winner and save it, so that neither a full disk nor a closed pipe loses it."""
+    try:
+        if args.json:
+            print_json({"model": args.model, "output": output, **report.to_dict()})
+        else:
+            _print_report(report)
+        sys.stdout.flush()
+    finally:
+        report.policy.save(output)
+    note(f"Wrote the winner to {output}; use it with --policy.")
     if args.plot:
         from mlx_commit.evaluation.plot import plot_tuning
 
         plot_tuning(report, args.plot)
-    return 0
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -88,20 +104,23 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _print_report(report: "TuneReport") -> None:
-    defaults, winner = report.held_out.defaults, report.held_out.winner
+    defaults, winner = report.tuning.defaults, report.tuning.winner
     before, after = dataclasses.asdict(defaults.policy), dataclasses.asdict(winner.policy)
     changes = [(name, before[name], after[name]) for name in before if before[name] != after[name]]
     if changes:
         print_table(("parameter", "defaults", "winner"), changes)
 
-    trials = (report.tuning.defaults, report.tuning.winner, defaults, winner)
+    trials, columns = [defaults, winner], ["", "tuning: defaults", "winner"]
+    if held_out := report.held_out:
+        trials += [held_out.defaults, held_out.winner]
+        columns += ["held out: defaults", "winner"]
     components = [
         # Adding zero drops the sign of -0.0.
         (f"reward: {name}", *(f"{t.reward.components[name] + 0.0:.3f}" for t in trials))
         for name in winner.reward.components
     ]
     print_table(
-        ("", "tuning: defaults", "winner", "held out: defaults", "winner"),
+        columns,
         [
             ("token match", *(f"{t.token_match:.1%}" for t in trials)),
             ("tokens per pass", *(f"{t.tokens_per_pass:.2f}" for t in trials)),
@@ -113,9 +132,14 @@ def _print_report(report: "TuneReport") -> None:
         f"Policies tried: {len(report.trials)}. "
         f"Forward passes: {report.passes_computed} computed for {report.passes_needed} needed."
     )
-    lead = winner.reward.total - defaults.reward.total
-    if not changes:
+    if not held_out:
+        print(
+            f"Partial: interrupted after {len(report.tuning.prompts)} of the tuning prompts. "
+            "The winner has not been checked on the held-out ones."
+        )
+    elif not changes:
         print("No policy beat the defaults on the tuning prompts.")
     else:
+        lead = held_out.winner.reward.total - held_out.defaults.reward.total
         outcome = "beats" if lead > 0 else "loses to" if lead < 0 else "ties with"
         print(f"On the held-out prompts the winner {outcome} the defaults ({lead:+.3f}).")

@@ -11,6 +11,7 @@ _HOMES = {
     "PrecisionPlan": "precision",
     "Prompt": "suites",
     "RewardWeights": "reward",
+    "TuneInterrupt": "tuning",
     "TuneReport": "tuning",
     "compare_with_uniform": "comparison",
     "evaluate": "runner",

@@ -43,10 +43,11 @@ def compare_with_uniform(
     *,
     max_tokens: int = DEFAULT_MAX_TOKENS,
     progress: bool = False,
+    trust_remote_code: bool = False,
 ) -> UniformComparison:
     """Evaluate `plan` beside every weight at `bits`, with one token a pass."""
     uniform = uniform_plan(read_headers(model), bits)
-    lm = load_model(model)
+    lm = load_model(model, trust_remote_code=trust_remote_code, prompts=prompts)
     candidates = [
         Decoder(quantized_copy(lm, model, choice)[0], max_tokens=max_tokens)
         for choice in (plan, uniform)

@@ -1,6 +1,5 @@
 """One way to run a model on a suite's prompts, whatever kind of model it is."""
 
-import copy
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -23,32 +22,42 @@ from mlx_commit.decoding import (
 from mlx_commit.decoding.adapters import FILL_WIDTH
 from mlx_commit.integrations.causal import CausalLM, load_causal
 from mlx_commit.integrations.diffusion_gemma import DiffusionLM, load_diffusion
-from mlx_commit.integrations.hub import require_kind
+from mlx_commit.integrations.hub import load_tokenizer, require_kind
 from mlx_commit.integrations.masked import MaskedLM, load_masked
 
 from .agreement import Output
 from .checkpoint import stored_dtype
 from .defaults import DEFAULT_MAX_TOKENS
-from .quantization import QuantPredicate, TensorError, quantize_weights
+from .quantization import QuantPredicate, TensorError, copy_model, quantize_weights
 from .suites import Prompt
 
 LanguageModel = CausalLM | MaskedLM | DiffusionLM
 Mode = Literal["greedy", "draft", "canvas"]
 
 
-def load_model(name: str | Path) -> LanguageModel:
-    """Load a causal, masked or diffusion model from a hub name or a folder."""
-    kind, _ = require_kind(name, "causal", "masked", "diffusion")
+def load_model(
+    name: str | Path, *, trust_remote_code: bool = False, prompts: Sequence[Prompt] = ()
+) -> LanguageModel:
+    """Load a causal, masked or diffusion model from a hub name or a folder.
+
+    A masked model refuses any of `prompts` that it could not fill before it fetches its weights.
+    """
+    kind, config = require_kind(name, "causal", "masked", "diffusion")
+    if kind == "masked" and prompts:
+        tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
+        if tokenizer.mask_token is not None:
+            Decoder(MaskedLM(None, tokenizer, config)).check(prompts)
     if kind == "causal":
-        return load_causal(name)
-    return load_masked(name) if kind == "masked" else load_diffusion(name)
+        return load_causal(name, trust_remote_code=trust_remote_code)
+    load = load_masked if kind == "masked" else load_diffusion
+    return load(name, trust_remote_code=trust_remote_code)
 
 
 def quantized_copy(
     lm: LanguageModel, checkpoint: str | Path, predicate: QuantPredicate
 ) -> tuple[LanguageModel, list[TensorError]]:
     """`lm`, which was loaded from `checkpoint`, with the chosen weights quantised."""
-    module = copy.deepcopy(lm.module)
+    module = copy_model(lm.module)
     errors = quantize_weights(module, predicate, stored_dtype(checkpoint))
     return dataclasses.replace(lm, module=module), errors
 

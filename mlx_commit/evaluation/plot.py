@@ -27,6 +27,8 @@ def plot_tuning(report: TuneReport, path: str | Path) -> Figure:
     )
     for name, color, marker in (("defaults", "tab:blue", "s"), ("winner", "tab:orange", "o")):
         for part, split in (("tuning", report.tuning), ("held-out", report.held_out)):
+            if split is None:
+                continue
             trial = getattr(split, name)
             axes.scatter(
                 trial.token_match,

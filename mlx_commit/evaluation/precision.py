@@ -12,7 +12,7 @@ from .defaults import BIT_WIDTHS, GROUP_SIZE
 from .importance import TensorImportance
 from .quantization import quantization_options
 from .sizes import format_size
-from .tensor_names import is_router, module_key
+from .tensor_names import is_expert_stack, is_router, module_key, stored_keys
 
 PLAN_VERSION = 1
 # A tensor whose score is higher by 0.2 is kept one step of precision ahead.
@@ -35,12 +35,13 @@ class PrecisionPlan:
         if not hasattr(module, "to_quantized"):
             return False
         # Passing over a module that the plan does not know would break the budget unseen.
-        if module_key(path) not in self.bits:
+        key = next((key for key in stored_keys(path) if key in self.bits), None)
+        if key is None:
             raise ValueError(
                 f"The plan has no entry for {path}. It was made for another model, "
                 "or this model's tensors are renamed on loading."
             )
-        bits = self.bits[module_key(path)]
+        bits = self.bits[key]
         return bits is not None and quantization_options(bits)
 
     def bits_of(self, tensor: TensorHeader) -> int | None:
@@ -68,8 +69,9 @@ def plan_precision(ranking: Sequence[TensorImportance], budget: int) -> Precisio
     spare = budget - _smallest_plan(headers, budget).nbytes
     # The experts of a layer are loaded into one module, so they move together.
     modules: dict[str, list[TensorImportance]] = {}
+    quantizable = _quantizable(headers)
     for entry in ranking:
-        if _is_quantizable(entry.tensor):
+        if entry.tensor.name in quantizable:
             modules.setdefault(module_key(entry.tensor.name), []).append(entry)
     scores = {key: statistics.mean(e.score for e in entries) for key, entries in modules.items()}
     upgrades = sorted(
@@ -95,7 +97,7 @@ def plan_precision(ranking: Sequence[TensorImportance], budget: int) -> Precisio
 
 def uniform_plan(headers: Sequence[TensorHeader], bits: int | None) -> PrecisionPlan:
     """The plan that gives every weight the same bits."""
-    return _make_plan(headers, {module_key(h.name): bits for h in headers if _is_quantizable(h)})
+    return _make_plan(headers, {module_key(name): bits for name in _quantizable(headers)})
 
 
 def widest_uniform_bits(headers: Sequence[TensorHeader], budget: int) -> int | None:
@@ -111,23 +113,43 @@ def stored_bytes(tensor: TensorHeader, bits: int | None) -> int:
     return tensor.size * bits // 8 + 2 * tensor.nbytes // GROUP_SIZE
 
 
-def _is_quantizable(tensor: TensorHeader) -> bool:
-    # Other tensors of three or more axes are convolutions, which MLX does not quantise.
-    is_matrix = len(tensor.shape) == 2 or (len(tensor.shape) == 3 and "switch_mlp" in tensor.name)
-    return (
-        is_matrix
-        and tensor.name.endswith(".weight")
+def _quantizable(headers: Sequence[TensorHeader]) -> set[str]:
+    """The names of the tensors that can be quantised."""
+    shapes = {module_key(header.name): header.shape for header in headers}
+
+    def row_length(tensor: TensorHeader) -> int:
+        # Llama 4 and Qwen3-VL store fused experts transposed, with the doubled axis last.
+        experts = module_key(tensor.name).rpartition(".")[0]
+        gate_up, down = (shapes.get(f"{experts}.{n}", ()) for n in ("gate_up_proj", "down_proj"))
+        is_transposed = len(gate_up) == len(down) == 3 and gate_up[2] == 2 * down[1]
+        return tensor.shape[-2 if is_transposed else -1]
+
+    return {
+        tensor.name
+        for tensor in headers
+        if _is_matrix(tensor)
         and tensor.dtype in FLOAT_DTYPES
-        and tensor.shape[-1] % GROUP_SIZE == 0
+        and row_length(tensor) % GROUP_SIZE == 0
         and not is_router(tensor.name)
-    )
+    }
+
+
+def _is_matrix(tensor: TensorHeader) -> bool:
+    # Other tensors of three or more axes are convolutions, which MLX does not quantise.
+    if len(tensor.shape) == 3:
+        return is_expert_stack(tensor.name)
+    return len(tensor.shape) == 2 and tensor.name.endswith(".weight")
 
 
 def _make_plan(headers: Sequence[TensorHeader], chosen: Mapping[str, int | None]) -> PrecisionPlan:
-    matrices = [h for h in headers if len(h.shape) > 1 and h.name.endswith(".weight")]
-    bits = {key: chosen.get(key) for key in sorted(module_key(h.name) for h in matrices)}
+    known = [
+        h for h in headers if _is_matrix(h) or (len(h.shape) > 1 and h.name.endswith(".weight"))
+    ]
+    bits = {key: chosen.get(key) for key in sorted(module_key(h.name) for h in known)}
+    quantizable = _quantizable(headers)
     nbytes = sum(
-        stored_bytes(h, bits[module_key(h.name)] if _is_quantizable(h) else None) for h in headers
+        stored_bytes(h, bits[module_key(h.name)] if h.name in quantizable else None)
+        for h in headers
     )
     return PrecisionPlan(bits, nbytes)
 

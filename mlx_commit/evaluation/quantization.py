@@ -1,10 +1,14 @@
 """Quantise a loaded model's weights, and say what each one lost."""
 
+import copy
 import dataclasses
+import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn.layers.base import Module
 from mlx.nn.layers.embedding import Embedding
 from mlx.utils import tree_unflatten
 
@@ -43,6 +47,24 @@ def mlp_predicate(bits: int) -> QuantPredicate:
         return kind_of(name) == "mlp" and not is_router(name) and options
 
     return predicate
+
+
+def copy_model(model: Any) -> Any:
+    """A copy whose layers can be replaced without touching `model`."""
+    # A compiled function cannot be copied, and need not be.
+    copies = {
+        id(value): value
+        for module in model.modules()
+        for value in vars(module).values()
+        if callable(value) and not isinstance(value, Module) and not inspect.ismethod(value)
+    }
+    twin = copy.deepcopy(model, copies)
+    # DiffusionGemma's encoder borrows the decoder's layers through a weak reference.
+    for module in twin.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, weakref.ref) and id(value()) in copies:
+                setattr(module, name, weakref.ref(copies[id(value())]))
+    return twin
 
 
 def quantize_weights(

@@ -18,6 +18,10 @@ _WRAPPERS = re.compile(r"^((model|transformer|language_model|bert|roberta)\.)+")
 _BERT_HEAD = re.compile(r"^(cls\.predictions\.transform|lm_head)\.dense$")
 _EXPERT = re.compile(r"experts\.\d+\.(\w+)$")
 _EXPERT_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_STACKED = re.compile(
+    r"(?P<block>.*?)\.(?:experts\.switch_glu|switch_mlp|experts)"
+    r"\.(?P<projection>(?:gate_up|gate|up|down)_proj)"
+)
 
 
 def layer_of(name: str) -> tuple[str, int] | None:
@@ -54,3 +58,26 @@ def module_key(name: str) -> str:
     """
     path = _BERT_HEAD.sub("head.dense", _WRAPPERS.sub("", name.removesuffix(".weight")))
     return _EXPERT.sub(lambda m: f"switch_mlp.{_EXPERT_PROJECTIONS.get(m[1], m[1])}", path)
+
+
+def stored_keys(path: str) -> list[str]:
+    """The keys under which a loaded module's weight may have been stored, the likeliest first.
+
+    A checkpoint may fuse the gate and up projections of all experts, which loading splits.
+    """
+    key = module_key(path)
+    if not (match := _STACKED.fullmatch(key)):
+        return [key]
+    block, projection = match.groups()
+    is_down = projection == "down_proj"
+    fused = "experts.down_proj" if is_down else "experts.gate_up_proj"
+    granite = "output_linear" if is_down else "input_linear"
+    return [key, *(f"{block}.{name}" for name in (fused, granite, f"switch_mlp.{projection}"))]
+
+
+def is_expert_stack(name: str) -> bool:
+    """Whether a tensor of three axes holds one matrix for each expert, and is no convolution."""
+    key = module_key(name)
+    if "switch_mlp" in key and name.endswith(".weight"):
+        return True
+    return key.endswith((".input_linear", ".output_linear")) or bool(_STACKED.fullmatch(key))

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import random
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -88,7 +88,7 @@ class Split:
 @dataclasses.dataclass(frozen=True)
 class TuneReport:
     tuning: Split
-    held_out: Split
+    held_out: Split | None  # None only in the report of a `TuneInterrupt`
     trials: Sequence[Trial]  # on the tuning prompts, best first
     weights: RewardWeights
     passes_needed: int
@@ -101,13 +101,22 @@ class TuneReport:
     def to_dict(self) -> dict[str, Any]:
         return {
             "policy": dataclasses.asdict(self.policy),
-            "held_out": self.held_out.to_dict(),
+            "partial": self.held_out is None,
+            "held_out": self.held_out and self.held_out.to_dict(),
             "tuning": self.tuning.to_dict(),
             "passes_needed": self.passes_needed,
             "passes_computed": self.passes_computed,
             "weights": dataclasses.asdict(self.weights),
             "trials": [trial.to_dict() for trial in self.trials],
         }
+
+
+class TuneInterrupt(KeyboardInterrupt):
+    """Ctrl-C during a search. `report` ranks the finished trials, and has no held-out part."""
+
+    def __init__(self, report: TuneReport) -> None:
+        super().__init__()
+        self.report = report
 
 
 def sample_policies(
@@ -133,26 +142,44 @@ def tune(
 ) -> TuneReport:
     """Pick the best of `policies` on half of the prompts, and report on the other half.
 
-    The default policy is always tried, and wins a tie.
+    The default policy is always tried, and wins a tie. Ctrl-C raises `TuneInterrupt`.
     """
     tuning, held_out = split_suite(prompts)
     reference = Decoder(lm, max_tokens=max_tokens)
     reference.under(CommitPolicy()).check(prompts)
     others = sample_policies(lm) if policies is None else policies
     candidates = list(dict.fromkeys([CommitPolicy(), *others]))
+    by_prompt: list[list[Trial]] = []
+
+    def report(checked: Split | None) -> TuneReport:
+        # Policies are compared on the same prompts, so one that is cut short counts only if alone.
+        finished = [trials for trials in by_prompt if len(trials) == len(by_prompt[0])]
+        trials = _by_policy(finished)
+        ranked = sorted(trials, key=lambda trial: -trial.reward.total)
+        return TuneReport(
+            tuning=Split(tuning[: len(finished)], trials[0], ranked[0]),
+            held_out=checked,
+            trials=ranked,
+            weights=weights,
+            passes_needed=search.passes_needed,
+            passes_computed=search.passes_computed,
+        )
+
     with progress_bar(len(tuning) * len(candidates) + len(held_out) * 2, "decode", progress) as bar:
         search = _Search(reference, weights, bar.update)
-        trials = search.run(tuning, candidates)
-        ranked = sorted(trials, key=lambda trial: -trial.reward.total)
-        checked = search.run(held_out, [CommitPolicy(), ranked[0].policy])
-    return TuneReport(
-        tuning=Split(tuning, trials[0], ranked[0]),
-        held_out=Split(held_out, *checked),
-        trials=ranked,
-        weights=weights,
-        passes_needed=search.passes_needed,
-        passes_computed=search.passes_computed,
-    )
+        try:
+            # Prompts are outermost, so that only one prompt's logits are held at a time.
+            for prompt in tuning:
+                by_prompt.append([])
+                for trial in search.run(prompt, candidates):
+                    by_prompt[-1].append(trial)
+            finalists = [CommitPolicy(), report(None).policy]
+            checks = [list(search.run(prompt, finalists)) for prompt in held_out]
+        except KeyboardInterrupt as interrupt:
+            if any(by_prompt):
+                raise TuneInterrupt(report(None)) from interrupt
+            raise
+    return report(Split(held_out, *_by_policy(checks)))
 
 
 @dataclasses.dataclass
@@ -163,18 +190,13 @@ class _Search:
     passes_needed: int = 0
     passes_computed: int = 0
 
-    def run(self, prompts: Sequence[Prompt], policies: Sequence[CommitPolicy]) -> list[Trial]:
-        # Prompts are outermost, so that only one prompt's logits are held at a time.
-        by_prompt = [self._run_prompt(prompt, policies) for prompt in prompts]
-        return [_combine(trials) for trials in zip(*by_prompt, strict=True)]
-
-    def _run_prompt(self, prompt: Prompt, policies: Sequence[CommitPolicy]) -> list[Trial]:
+    def run(self, prompt: Prompt, policies: Sequence[CommitPolicy]) -> Iterator[Trial]:
         lm, memo = self.reference.lm, PassMemo()
         shared = memo.wrap(lm.model())  # type: ignore[arg-type]
 
         def decode(decoder: Decoder) -> Result:
             model = memo.wrap_canvas(lm.model()) if isinstance(lm, DiffusionLM) else shared
-            decoding = decoder.start(prompt, model)
+            decoding, computed = decoder.start(prompt, model), memo.computed
             try:
                 decoding.finish()
             except DecodeError as error:
@@ -184,14 +206,13 @@ class _Search:
                         f"The reference fails on prompt {prompt.id}: {error}"
                     ) from None
             self.passes_needed += decoding.result.forward_passes
+            self.passes_computed += memo.computed - computed
             return decoding.result
 
-        expected, trials = decode(self.reference), []
+        expected = decode(self.reference)
         for policy in policies:
-            trials.append(self._score(policy, decode(self.reference.under(policy)), expected))
+            yield self._score(policy, decode(self.reference.under(policy)), expected)
             self.on_decode()
-        self.passes_computed += memo.computed
-        return trials
 
     def _score(self, policy: CommitPolicy, result: Result, expected: Result) -> Trial:
         token_ids, expected_ids = output_ids(result), output_ids(expected)
@@ -220,6 +241,10 @@ def _reward_step(step: Step, policy: CommitPolicy) -> RewardStep:
         policy.jump_failure_budget if jumped else policy.failure_budget,
         jumped,
     )
+
+
+def _by_policy(by_prompt: Sequence[Sequence[Trial]]) -> list[Trial]:
+    return [_combine(trials) for trials in zip(*by_prompt, strict=True)]
 
 
 def _combine(trials: Sequence[Trial]) -> Trial:

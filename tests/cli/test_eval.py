@@ -31,7 +31,7 @@ def scripted(tmp_path, monkeypatch):
         "early": counting_causal_lm(last=14),
         "interrupted": counting_causal_lm(exceptions={50: interrupt}),
     }
-    monkeypatch.setattr(decoders, "load_model", models.get)
+    monkeypatch.setattr(decoders, "load_model", lambda name, **_: models[name])
     suite = write_suite(tmp_path / "suite.jsonl", ["<10>", "<16>", "<50>"])
     return ["eval", "--model", "reference", "--suite", str(suite), "--candidate"]
 

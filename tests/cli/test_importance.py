@@ -81,3 +81,19 @@ def test_a_real_model_fits_its_budget_under_mlx_lm(capsys, tmp_path):
     module, _, config = mlx_lm.load(folder, lazy=True, return_config=True)
     quantize_model(module, config, None, None, quant_predicate=plan)
     assert parameter_bytes(module) == plan.nbytes <= 150_000_000
+
+
+def test_the_plan_may_not_overwrite_the_model(tmp_path, capsys):
+    file = write_causal_model(tmp_path) / "model.safetensors"
+    assert main(["importance", str(file), "--budget", "1GB", "-o", str(file)]) == 1
+    assert "would overwrite" in capsys.readouterr().err
+
+
+def test_ctrl_c_in_the_comparison_keeps_the_ranking(tmp_path, capsys, monkeypatch):
+    def interrupted(*arguments, **keywords):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("mlx_commit.evaluation.comparison.compare_with_uniform", interrupted)
+    command = ["importance", str(write_causal_model(tmp_path)), "--budget", "1GB", "--compare"]
+    assert main(command) == 130
+    assert "Plan: " in capsys.readouterr().out

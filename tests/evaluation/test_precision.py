@@ -4,9 +4,12 @@ import json
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model, save_model
 
-from mlx_commit.evaluation.checkpoint import read_headers
+from mlx_commit.evaluation.checkpoint import TensorHeader, read_headers
+from mlx_commit.evaluation.decoders import load_model as load_any
+from mlx_commit.evaluation.decoders import quantized_copy
 from mlx_commit.evaluation.importance import rank_tensors
 from mlx_commit.evaluation.precision import (
     PrecisionPlan,
@@ -15,6 +18,7 @@ from mlx_commit.evaluation.precision import (
     widest_uniform_bits,
 )
 from tests.evaluation.checkpoints import parameter_bytes, write_causal_model, write_tensors
+from tests.integrations import saved_models, tiny_models
 
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 3, "tie_word_embeddings": False}
 
@@ -33,7 +37,47 @@ def write_separate_experts(folder):
     return folder
 
 
+GEMMA = {
+    "model_type": "gemma4_text",
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "head_dim": 32,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+}
+GRANITE = MIXTRAL | {
+    "model_type": "granitemoe",
+    "num_experts_per_tok": 2,
+    "attention_bias": False,
+    "rope_theta": 1e4,
+    **dict.fromkeys(["logits_scaling", "attention_multiplier"], 1.0),
+    **dict.fromkeys(["embedding_multiplier", "residual_multiplier"], 1.0),
+}
+
+
+def write_fused_experts(folder, config, stacked, gate_up, down):
+    """All experts of a layer in two tensors, one with both the gate and the up projection."""
+    file = str(write_causal_model(folder, **config) / "model.safetensors")
+    tensors = mx.load(file)
+    for block in {name.partition(stacked)[0] for name in tensors if stacked in name}:
+        parts = [tensors.pop(f"{block}{stacked}.{n}_proj.weight") for n in ("gate", "up", "down")]
+        tensors |= {block + gate_up: mx.concatenate(parts[:2], axis=1), block + down: parts[2]}
+    mx.eval(tensors)
+    mx.save_safetensors(file, tensors)
+    return folder
+
+
 MODELS = {
+    "Gemma 4's fused experts": lambda folder: write_fused_experts(
+        folder, GEMMA, "experts.switch_glu", "experts.gate_up_proj", "experts.down_proj"
+    ),
+    "Gemma 4 as converted": lambda folder: write_causal_model(folder, **GEMMA),
+    "Granite's fused experts": lambda folder: write_fused_experts(
+        folder, GRANITE, "switch_mlp", "input_linear.weight", "output_linear.weight"
+    ),
     "tied": write_causal_model,
     "untied": lambda folder: write_causal_model(folder, mx.float32, tie_word_embeddings=False),
     "odd rows": lambda folder: write_causal_model(folder, intermediate_size=96),
@@ -129,3 +173,36 @@ def test_a_bad_plan_file(tmp_path, text, message):
     (tmp_path / "plan.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         PrecisionPlan.load(tmp_path / "plan.json")
+
+
+def test_diffusion_gemmas_fused_experts_are_planned_and_quantised(tmp_path):
+    text = vars(tiny_models.diffusion_gemma().config.text_config)
+    text |= {"hidden_size": 64, "moe_intermediate_size": 64}
+    model = tiny_models.diffusion_gemma(text_config=text)
+    tensors = {
+        name.removesuffix(".weight") if ".experts." in name else name: value
+        for name, value in tree_flatten(model.parameters())
+    }
+    config = {"model_type": "diffusion_gemma", "text_config": text, "vision_config": None}
+    folder = saved_models.save(tmp_path, config, tensors)
+    plan = uniform_plan(read_headers(folder), 4)
+    assert plan.bits["decoder.layers.0.experts.gate_up_proj"] == 4
+    original = load_any(folder)
+    lm, errors = quantized_copy(original, folder, plan)
+    backbone = lm.module.model
+    assert backbone.encoder.decoder is backbone.decoder is not original.module.model.decoder
+    assert sum(".experts." in error.name for error in errors) == 4
+    nn.quantize(model, class_predicate=plan)
+    assert parameter_bytes(model) == plan.nbytes
+
+
+@pytest.mark.parametrize(
+    ("gate_up", "down"), [((4, 192, 128), (4, 128, 96)), ((4, 128, 192), (4, 96, 128))]
+)
+def test_transposed_experts_are_judged_by_their_rows(gate_up, down):
+    headers = [
+        TensorHeader("mlp.experts.gate_up_proj", "BF16", gate_up, 2 * 4 * 128 * 192),
+        TensorHeader("mlp.experts.down_proj", "BF16", down, 2 * 4 * 128 * 96),
+    ]
+    expected = {"mlp.experts.gate_up_proj": 4, "mlp.experts.down_proj": None}
+    assert uniform_plan(headers, 4).bits == expected
