@@ -59,6 +59,7 @@ struct Kernel {
   uint32_t in_place;  // a bit for each input that is not made contiguous
   int64_t grain;      // the least work that repays waking a thread
   int scratch;        // bytes for each column
+  int shares;         // the pieces that each thread's work is cut into
 };
 
 }  // namespace mlx_commit

@@ -163,6 +163,36 @@ class FusedKernel : public mx::Primitive {
   std::shared_ptr<const SlottedCall> call_;
 };
 
+// See after_queued_work in backends/cpu.py.
+class AfterQueuedWork : public mx::UnaryPrimitive {
+ public:
+  using UnaryPrimitive::UnaryPrimitive;
+
+  static mx::array of(const mx::array& x, mx::Stream stream) {
+    return mx::array(x.shape(), x.dtype(), std::make_shared<AfterQueuedWork>(stream), {x});
+  }
+
+  const char* name() const override { return "AfterQueuedWork"; }
+
+  void eval_cpu(const Arrays& inputs, mx::array& output) override {
+    mx::synchronize(stream());
+    output.copy_shared_buffer(inputs[0]);
+  }
+
+  void eval_gpu(const Arrays&, mx::array&) override {
+    throw std::runtime_error("[mlx_commit] The cpu backend cannot run on a GPU stream.");
+  }
+
+  std::pair<Arrays, std::vector<int>> vmap(const Arrays& inputs,
+                                           const std::vector<int>& axes) override {
+    return {{of(inputs[0], stream())}, axes};
+  }
+
+  std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
+    return {inputs[0].shape()};
+  }
+};
+
 // A launch with all but its arrays settled, for any operands of one signature.
 class Plan {
  public:
@@ -222,6 +252,9 @@ NB_MODULE(_primitive, module) {
       .def("__call__", &Plan::launch, nb::arg("operands"), nb::arg("stream").none());
   module.def("signature", &signature);
   module.def("is_ordinary", &is_ordinary);
+  module.def("after_queued_work", [](const mx::array& x) {
+    return AfterQueuedWork::of(x, mx::default_stream(mx::Device::cpu));
+  });
   module.def("set_rules", [](nb::object rules) { rules_class = rules.release(); });
   // False if this module's nanobind does not share MLX's type registry.
   module.def("knows_mlx_arrays", [] { return nb::type<mx::array>().is_valid(); });

@@ -14,9 +14,6 @@ namespace {
 
 using Memory = std::unique_ptr<char[]>;
 
-// Claiming several small shares each keeps a thread that starts late from holding up the rest.
-constexpr int kSharesPerThread = 16;
-
 bool is_contiguous(const Tensor& tensor) {
   int64_t expected = 1;
   for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
@@ -56,7 +53,8 @@ Memory contiguous_copy(const Tensor& tensor) {
 
 void share_among_threads(const Kernel& kernel, const Task& whole, int threads,
                          int64_t scratch_bytes) {
-  const int64_t share = std::max<int64_t>(1, whole.end / (threads * kSharesPerThread));
+  // Claiming several small shares each keeps a thread that starts late from holding up the rest.
+  const int64_t share = (whole.end - 1) / (threads * kernel.shares) + 1;
   struct Progress {
     std::atomic<int64_t> claimed = 0, finished = 0;
   };

@@ -12,11 +12,15 @@ from .ops.confidence import (
     fused_commit_confidence,
     fused_commit_failure_rate,
 )
+from .ops.drafts import VerifiedDrafts, verify_drafts
+from .ops.embedding import expected_embedding
+from .ops.head import head_stats
 from .ops.lengths import (
     bounded_prefix_failure_commit_lengths,
     first_committed_token_lengths,
     prefix_failure_commit_lengths,
 )
+from .ops.logprobs import TopTokens, token_logprobs, top_tokens
 from .ops.options import Options
 from .ops.policy import CommitPolicy
 from .ops.rules import CumulativeProduct, DraftMatch, EntropyBound, Factor, Threshold, TopK
@@ -69,21 +73,28 @@ __all__ = [
     "Threshold",
     "TokenStats",
     "TopK",
+    "TopTokens",
+    "VerifiedDrafts",
     "active_backend",
     "available_backends",
     "bounded_prefix_failure_commit_lengths",
     "commit_step",
     "commit_target_confidence_bias",
     "compat",
+    "expected_embedding",
     "first_committed_token_lengths",
     "fused_commit_confidence",
     "fused_commit_failure_rate",
+    "head_stats",
     "infer_commit_reason",
     "patch",
     "prefix_failure_commit_lengths",
     "select_commit_lengths",
+    "token_logprobs",
     "token_probabilities",
     "token_stats",
+    "top_tokens",
     "top_two_margin",
     "use_backend",
+    "verify_drafts",
 ]

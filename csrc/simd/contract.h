@@ -8,7 +8,7 @@ namespace mlx_commit::MLX_COMMIT_ISA {
 
 enum { kNoCommit = 0, kNormalCommit = 1, kForcedJump = 2, kTerminalCommit = 3 };
 enum { kEntropyBound = 0, kFactor = 1, kProduct = 2, kTopK = 3 };
-enum { kMaskWord = 32, kAdjustment = 3 };
+enum { kMaskWord = 32, kAdjustment = 3, kMostTopTokens = 256 };
 struct Confidence { float floor; float ceiling; float entropy_weight; float power; float bias; float top_k; float min_p; int keep_nan; int complement; };
 struct Selection { float failure_budget; float jump_budget; float min_progress; int stagnation_threshold; int max_ponder_steps; int progress_resets; };
 struct Policy { Confidence confidence; Selection selection; };
@@ -17,6 +17,10 @@ struct Scaling { int vocab; float temperature; float softcap; };
 struct Filters { int vocab; float temperature; float softcap; int top_k; float top_p; float min_p; };
 struct Drawing { int vocab; float temperature; float softcap; int first_position; };
 struct Rounding { int vocab; float temperature; float softcap; int output_type; };
+struct Leaders { int vocab; float temperature; float softcap; int count; };
+struct Picking { int vocab; float temperature; float softcap; int resolution; };
+struct Redrawing { int vocab; float temperature; float softcap; int attempts; };
+struct Packing { int bits; int group_size; };
 struct Acceptance { int ranking; int ascending; int strict; int at_least_one; float threshold; float factor; int count; };
 
 struct CommitConfidenceCall : Task {
@@ -244,6 +248,130 @@ struct TopTwoMarginCall : Task {
 };
 void top_two_margin(const TopTwoMarginCall& call);
 
+struct TopTokensCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand temperature{inputs[1], kRun, units};
+  const Operand allowed{inputs[2], kRun, units};
+  const Operand suppressed{inputs[3], kRun, units};
+  const Operand adjusted{inputs[4], kRun, units};
+  const Operand adjusted_ids{inputs[5], kRun, units};
+  const Operand adjustments{inputs[6], kRun, units};
+  const Operand cutoff{inputs[7], kPosition, units};
+  const Operand ids{outputs[0], kPosition, units};
+  const Operand logprobs{outputs[1], kPosition, units};
+  const Operand leading_logits{outputs[2], kPosition, units};
+  Leaders settings(int64_t unit) const {
+    auto settings = load<Leaders>(record);
+    temperature.apply_to(settings.temperature, unit);
+    return settings;
+  }
+};
+void top_tokens(const TopTokensCall& call);
+
+struct TokenLogprobsCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand temperature{inputs[1], kRun, units};
+  const Operand allowed{inputs[2], kRun, units};
+  const Operand suppressed{inputs[3], kRun, units};
+  const Operand adjusted{inputs[4], kRun, units};
+  const Operand adjusted_ids{inputs[5], kRun, units};
+  const Operand adjustments{inputs[6], kRun, units};
+  const Operand cutoff{inputs[7], kPosition, units};
+  const Operand token_ids{inputs[8], kPosition, units};
+  const Operand logprobs{outputs[0], kPosition, units};
+  Scaling settings(int64_t unit) const {
+    auto settings = load<Scaling>(record);
+    temperature.apply_to(settings.temperature, unit);
+    return settings;
+  }
+};
+void token_logprobs(const TokenLogprobsCall& call);
+
+struct PickTokensCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand temperature{inputs[1], kRun, units};
+  const Operand allowed{inputs[2], kRun, units};
+  const Operand suppressed{inputs[3], kRun, units};
+  const Operand adjusted{inputs[4], kRun, units};
+  const Operand adjusted_ids{inputs[5], kRun, units};
+  const Operand adjustments{inputs[6], kRun, units};
+  const Operand cutoff{inputs[7], kPosition, units};
+  const Operand share{inputs[8], kPosition, units};
+  const Operand ids{outputs[0], kPosition, units};
+  const Operand weights{outputs[1], kPosition, units};
+  const Operand counts{outputs[2], kPosition, units};
+  Picking settings(int64_t unit) const {
+    auto settings = load<Picking>(record);
+    temperature.apply_to(settings.temperature, unit);
+    return settings;
+  }
+};
+void pick_tokens(const PickTokensCall& call);
+
+struct SumRowsCall : Task {
+  const Operand ids{inputs[0], kPosition, units};
+  const Operand weights{inputs[1], kPosition, units};
+  const Operand counts{inputs[2], kPosition, units};
+  const Operand table{inputs[3], kShared, units};
+  const Operand sums{outputs[0], kPosition, units};
+  Packing settings(int64_t unit) const {
+    auto settings = load<Packing>(record);
+    return settings;
+  }
+};
+void sum_rows(const SumRowsCall& call);
+
+struct SumQuantizedRowsCall : Task {
+  const Operand ids{inputs[0], kPosition, units};
+  const Operand weights{inputs[1], kPosition, units};
+  const Operand counts{inputs[2], kPosition, units};
+  const Operand table{inputs[3], kShared, units};
+  const Operand scales{inputs[4], kShared, units};
+  const Operand biases{inputs[5], kShared, units};
+  const Operand sums{outputs[0], kPosition, units};
+  Packing settings(int64_t unit) const {
+    auto settings = load<Packing>(record);
+    return settings;
+  }
+};
+void sum_quantized_rows(const SumQuantizedRowsCall& call);
+
+struct SettleDraftsCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand temperature{inputs[1], kRun, units};
+  const Operand allowed{inputs[2], kRun, units};
+  const Operand suppressed{inputs[3], kRun, units};
+  const Operand adjusted{inputs[4], kRun, units};
+  const Operand adjusted_ids{inputs[5], kRun, units};
+  const Operand adjustments{inputs[6], kRun, units};
+  const Operand cutoff{inputs[7], kPosition, units};
+  const Operand keys{inputs[8], kRun, units};
+  const Operand draft_ids{inputs[9], kRow, units};
+  const Operand draft_logits{inputs[10], kRow, units};
+  const Operand draft_peak{inputs[11], kRow, units};
+  const Operand draft_confidence{inputs[12], kRow, units};
+  const Operand draft_cutoff{inputs[13], kRow, units};
+  const Operand token_ids{outputs[0], kPosition, units};
+  Redrawing settings(int64_t unit) const {
+    auto settings = load<Redrawing>(record);
+    temperature.apply_to(settings.temperature, unit);
+    return settings;
+  }
+};
+void settle_drafts(const SettleDraftsCall& call);
+
+struct DraftLengthsCall : Task {
+  const Operand token_ids{inputs[0], kPosition, units};
+  const Operand draft_ids{inputs[1], kRow, units};
+  const Operand stop_ids{inputs[2], kRun, units};
+  const Operand lengths{outputs[0], kPosition, units};
+  Selection settings(int64_t unit) const {
+    auto settings = load<Selection>(record);
+    return settings;
+  }
+};
+void draft_lengths(const DraftLengthsCall& call);
+
 struct AcceptThresholdCall : Task {
   const Operand scores{inputs[0], kPosition, units};
   const Operand candidates{inputs[1], kPosition, units};
@@ -290,20 +418,27 @@ struct AcceptDraftCall : Task {
 void accept_draft(const AcceptDraftCall& call);
 
 #define MLX_COMMIT_KERNELS \
-  {.name = "commit_confidence", .run = [](const Task& task) { commit_confidence({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 0}, \
-  {.name = "prefix_lengths", .run = [](const Task& task) { prefix_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0}, \
-  {.name = "stop_lengths", .run = [](const Task& task) { stop_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0}, \
-  {.name = "bounded_lengths", .run = [](const Task& task) { bounded_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0}, \
-  {.name = "select_lengths", .run = [](const Task& task) { select_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0}, \
-  {.name = "commit_reasons", .run = [](const Task& task) { commit_reasons({task}); }, .unit = Unit::kRow, .across = 3, .in_place = 0b0, .grain = 262144, .scratch = 0}, \
-  {.name = "commit_step", .run = [](const Task& task) { commit_step({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 5}, \
-  {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 7, .in_place = 0b0, .grain = 131072, .scratch = 4}, \
-  {.name = "find_cutoff", .run = [](const Task& task) { find_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9}, \
-  {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0}, \
-  {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0}, \
-  {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0}, \
-  {.name = "accept_threshold", .run = [](const Task& task) { accept_threshold({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0}, \
-  {.name = "accept_ranked", .run = [](const Task& task) { accept_ranked({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 8}, \
-  {.name = "accept_draft", .run = [](const Task& task) { accept_draft({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0}, \
+  {.name = "commit_confidence", .run = [](const Task& task) { commit_confidence({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 0, .shares = 16}, \
+  {.name = "prefix_lengths", .run = [](const Task& task) { prefix_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "stop_lengths", .run = [](const Task& task) { stop_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "bounded_lengths", .run = [](const Task& task) { bounded_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "select_lengths", .run = [](const Task& task) { select_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "commit_reasons", .run = [](const Task& task) { commit_reasons({task}); }, .unit = Unit::kRow, .across = 3, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "commit_step", .run = [](const Task& task) { commit_step({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 5, .shares = 16}, \
+  {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 7, .in_place = 0b0, .grain = 131072, .scratch = 4, .shares = 16}, \
+  {.name = "find_cutoff", .run = [](const Task& task) { find_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9, .shares = 16}, \
+  {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16}, \
+  {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16}, \
+  {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16}, \
+  {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16}, \
+  {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16}, \
+  {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 4, .shares = 1}, \
+  {.name = "sum_quantized_rows", .run = [](const Task& task) { sum_quantized_rows({task}); }, .unit = Unit::kPosition, .across = 6, .in_place = 0b1000, .grain = 4096, .scratch = 4, .shares = 1}, \
+  {.name = "settle_drafts", .run = [](const Task& task) { settle_drafts({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b10000000001, .grain = 524288, .scratch = 1, .shares = 16}, \
+  {.name = "draft_lengths", .run = [](const Task& task) { draft_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "accept_threshold", .run = [](const Task& task) { accept_threshold({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "accept_ranked", .run = [](const Task& task) { accept_ranked({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 8, .shares = 16}, \
+  {.name = "accept_draft", .run = [](const Task& task) { accept_draft({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

@@ -44,6 +44,18 @@ ALWAYS_INLINE Words load_widened(const void* from) {
 #endif
 }
 
+ALWAYS_INLINE Ints load_bytes(const void* from) {
+#if USE_AVX512
+  return bit_cast<Ints>(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+#elif USE_AVX2
+  return bit_cast<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#elif USE_NEON
+  return bit_cast<Ints>(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
+#else
+  return __builtin_convertvector(load<Vector<uint8_t> >(from), Ints);
+#endif
+}
+
 ALWAYS_INLINE Floats load_floats(const float* from) {
   return load<Floats>(from);
 }

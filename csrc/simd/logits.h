@@ -32,7 +32,11 @@ class Logits {
     return is_plain ? static_cast<const Bfloat*>(data_) : nullptr;
   }
 
+  // An id outside the vocabulary has no probability.
   float at(int64_t id) const {
+    if (id < 0 || id >= vocab_) {
+      return -kInfinity;
+    }
     return edits_.edited(id, typed([&](const auto* data) { return to_float(data[id * stride_]); }));
   }
 

@@ -66,6 +66,18 @@ class Softmax {
     scan<kSums>([](int, double) {}, highs);
   }
 
+  // Writes a tile's weights, and returns their number, which is a multiple of kBlock.
+  int weigh(int tile, float* weights) const {
+    return logits.visit(tile, [&](const auto* values, int length) {
+      weigher.with_function([&](auto weigh) {
+        for (int i = 0; i < length; i += kLanes) {
+          store(weights + i, weigh(load_floats(values + i)).weight);
+        }
+      });
+      return length;
+    });
+  }
+
  private:
   bool has_finite_peak() const {
     return peak > -kInfinity && (peak < kInfinity || weigher.is_capped());
@@ -89,6 +101,32 @@ class Softmax {
       const double factor = shift < -kMaxPower * kLn2 ? 0 : __builtin_exp(shift);
       moment = factor * (moment + shift * mass);
       mass *= factor;
+    }
+  }
+};
+
+// Scans a softmax, and keeps each tile's mass and highest logit in a byte of scratch per token.
+struct TileSummaries {
+  float *masses, *highs;
+
+  TileSummaries(Softmax& softmax, void* scratch)
+      : masses(static_cast<float*>(scratch)), highs(masses + softmax.logits.tiles()) {
+    const int tiles = softmax.logits.tiles();
+    float* levels = highs + tiles;
+    __builtin_memset(masses, 0, tiles * sizeof(float));
+    softmax.scan(
+        [&](int tile, double mass) {
+          masses[tile] = mass;
+          levels[tile] = softmax.weigher.peak_level();
+        },
+        highs);
+    // A tile before the peak's was weighed against a lower one.
+    const Weigher& weigher = softmax.weigher;
+    for (int tile = 0; tile < softmax.peak_tile && softmax.is_usable(); ++tile) {
+      if (masses[tile] > 0) {
+        const double gap = min<double>(static_cast<double>(levels[tile]) - weigher.peak_level(), 0);
+        masses[tile] *= __builtin_exp(gap * weigher.nats_per_level());
+      }
     }
   }
 };

@@ -158,11 +158,11 @@ ALWAYS_INLINE bool any(Ints mask) {
 
 // A mask of the lanes whose bit is set, of those from the bit `first` of a word.
 ALWAYS_INLINE Ints bits_as_lanes(uint32_t word, int first) {
-  Words shifts;
+  Words bits;
   for (int lane = 0; lane < kLanes; ++lane) {
-    shifts[lane] = 31 - first - lane;
+    bits[lane] = 1u << (first + lane);
   }
-  return bit_cast<Ints>((Words{} + word) << shifts) < 0;
+  return (bits & word) == bits;
 }
 
 #if USE_AVX2 || USE_NEON

@@ -63,6 +63,19 @@ def read_once(array: mx.array) -> None:
     _simd().run(_find("read_once", _forced_instruction_set), b"", 1, [_buffer(array)], [sink])
 
 
+def after_queued_work(x: mx.array) -> mx.array:
+    """``x``, but evaluation goes no further until the CPU has done all that came before it.
+
+    MLX allocates an op's output when it queues the op, and may be a hundred ops ahead. Beside a
+    GPU, the work waited for might not have been submitted yet, so nothing waits there.
+    """
+    module = native.primitive().module
+    if module is None or mx.is_available(mx.Device(mx.gpu)):
+        return x
+    waited: mx.array = module.after_queued_work(x)
+    return waited
+
+
 class CpuBackend:
     device = mx.cpu
 

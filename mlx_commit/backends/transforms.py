@@ -104,7 +104,7 @@ def replayed_shapes(kernel: Kernel, settings: Structure, operands: Operands) -> 
             f"[{kernel.name}] A shapeless compile cannot change the vocabulary, from "
             f"{settings.vocab} to {operands.logits.shape[-1]}. Compile once for each."
         )
-    if name := kernel.misfit(operands):
+    if name := kernel.misfit(operands, settings):
         raise ValueError(
             f"[{kernel.name}] In a shapeless compile, {name} of shape "
             f"{getattr(operands, name).shape} is empty or does not fit the other arrays. "

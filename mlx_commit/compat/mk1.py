@@ -1,6 +1,6 @@
-"""A fused drop-in for the older Mk1 commit policy.
+"""A fused drop-in for the older Mk1 commit policy, and for its statistics of the vocabulary.
 
-It differs from the current policy in three ways: a NaN confidence stays NaN, a waiting row's
+The policy differs from the current one in three ways: a NaN confidence stays NaN, a waiting row's
 stagnation counter resets whenever it makes progress, and either counter alone causes a jump.
 """
 
@@ -20,15 +20,29 @@ from ..ops.selection import (
     apply_selection,
     selection_settings,
 )
+from .mk1_vocabulary import (
+    VOCAB_CHUNK_SIZE,
+    VocabStatistics,
+    canvas_vocab_statistics,
+    chunked_vocab_statistics,
+    dense_vocab_statistics,
+    oneshot_vocab_statistics,
+)
 
 __all__ = [
     "FUSED_EPS",
     "JUMP_FAILURE_BUDGET",
+    "VOCAB_CHUNK_SIZE",
     "CommitPolicyDecision",
+    "VocabStatistics",
     "bounded_prefix_failure_commit_lengths",
+    "canvas_vocab_statistics",
+    "chunked_vocab_statistics",
+    "dense_vocab_statistics",
     "first_committed_token_lengths",
     "fused_commit_confidence",
     "fused_commit_failure_rate",
+    "oneshot_vocab_statistics",
     "prefix_failure_commit_lengths",
     "select_commit_lengths",
 ]

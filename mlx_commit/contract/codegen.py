@@ -68,6 +68,7 @@ def _cpu_table_entry(kernel: Kernel) -> str:
         "in_place": bin(sum(x.in_place << slot for slot, x in enumerate(kernel.inputs))),
         "grain": work.grain,
         "scratch": work.scratch,
+        "shares": work.shares,
     }
     return "  {" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "}, \\"
 

@@ -58,7 +58,10 @@ MARK_TOKENS = Kernel(
         _by_row("suppress_ids", mx.int32, lambda: id_lists(0, 40, rows=1), exact=False),
         _by_row("recent_ids", mx.int32, lambda: id_lists(1, 300), exact=False),
         _by_row("bias_ids", mx.int32, lambda: id_lists(2, 9), exact=False),
-        _by_row("biases", mx.float32, lambda: [[n / 4 - 1 for n in range(9)]]),
+        replace(
+            _by_row("biases", mx.float32, lambda: [[n / 4 - 1 for n in range(9)]]),
+            length=lambda given, _: given.bias_ids.shape[-1],
+        ),
         _by_row("repetition_penalty", mx.float32, lambda: [1, 1.5, 0, 2, math.inf, 1, 1, 0.5]),
         _by_row("presence_penalty", mx.float32, lambda: [0, 1, 0, -1, 0, math.nan, 0, 2]),
         _by_row("frequency_penalty", mx.float32, lambda: [0, 0.25, 0, 1, 0, 0, -math.inf, 0]),
@@ -177,7 +180,7 @@ def _likely_ids() -> list[Any]:
     return in_pairs([vocabulary().likely[row][row] for row in range(ROWS)])
 
 
-KEYS = _by_row("keys", mx.uint32, lambda: vocabulary().keys)
+KEYS = replace(_by_row("keys", mx.uint32, lambda: vocabulary().keys), length=lambda *_: 2)
 
 TOKEN_STATS = Kernel(
     "token_stats",

@@ -33,7 +33,14 @@ _GREEDY_IDS = _ids("greedy_ids", lambda: canvas().greedy_ids)
 _FAILURE_RATE = _floats("failure_rate", lambda: canvas().normal_failure)
 _ENTROPY = _floats("entropy", lambda: canvas().entropy)
 _VALID_MASK = Operand("valid_mask", mx.bool_, POSITION, lambda: canvas().valid, optional=True)
-_POSITIONS = Operand("positions", mx.int32, SHARED, lambda: [[*range(1, CANVAS + 1)]], True)
+_POSITIONS = Operand(
+    "positions",
+    mx.int32,
+    SHARED,
+    lambda: [[*range(1, CANVAS + 1)]],
+    optional=True,
+    length=lambda given, _: given.token_ids.shape[1],
+)
 _LENGTHS = Operand("lengths", mx.int32, ROW, lambda: [CANVAS, 0, CANVAS - 1, 2, 3, 1, 0, 305])
 _REMAINING = Operand("remaining", mx.int32, ROW, lambda: [CANVAS, 99, 120, 2, 99, 99, 99, 99], True)
 # What a row has done so far, and what limits it now.

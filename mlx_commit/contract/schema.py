@@ -51,6 +51,7 @@ class Threads(Enum):
     """How many GPU threads a unit gets."""
 
     PER_COLUMN = auto()
+    PER_FOUR_COLUMNS = auto()
     SIMDGROUP = auto()
     SIMDGROUP_PER_TILE = auto()
     SIMDGROUP_PER_TWO_TILES = auto()
@@ -65,6 +66,7 @@ class Operand:
         dtype: The usual type. Unless it is `exact`, any float or any integer type may stand in.
         sample: Gives its values in the kernel's probes, as nested lists.
         in_place: The kernel follows its strides. Other operands are made contiguous.
+        length: Gives the size that an entry must have, where other shapes decide it.
     """
 
     name: str
@@ -74,6 +76,7 @@ class Operand:
     optional: bool = False
     exact: bool = False
     in_place: bool = False
+    length: Callable[[Operands, Any], int] | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class Work:
         across: The operand or output whose last axis is a unit's width. By default, the first.
         grain: The elements of that array which repay waking a CPU thread: about 100 microseconds.
         scratch: The bytes that a CPU thread needs for each column.
+        shares: The pieces that a CPU thread's work is cut into, so that none holds up the rest.
         widest: The most columns that a GPU takes.
         prepare: A kernel that a GPU runs first, on the operands of the same names. Its outputs
             become further operands.
@@ -110,6 +114,7 @@ class Work:
     grain: int
     across: str | None = None
     scratch: int = 0
+    shares: int = 16
     widest: int = 2**30
     prepare: "Kernel | None" = None
 
@@ -200,7 +205,7 @@ class Kernel:
 
         return self.Results._make(map(spec, self.outputs))
 
-    def misfit(self, operands: Operands) -> str | None:
+    def misfit(self, operands: Operands, settings: Structure) -> str | None:
         """The name of an operand that is empty, or whose shape does not fit the others'."""
         present = self.present(operands)
         if empty := [operand.name for operand, x in present if 0 in x.shape]:
@@ -215,6 +220,8 @@ class Kernel:
                 fits = entries == rows
             else:
                 fits = rows % entries == 0 or entries == units
+            if operand.length and fits:
+                fits = math.prod(x.shape) == entries * operand.length(operands, settings)
             if not fits:
                 return operand.name
         return None

@@ -33,6 +33,7 @@ class Size(IntEnum):
     MASK_WORD = 32
     # An adjustment is a bias to add, a penalty to scale by, and a deduction, in that order.
     ADJUSTMENT = 3
+    MOST_TOP_TOKENS = 256
 
 
 class GpuSize(IntEnum):
@@ -40,6 +41,7 @@ class GpuSize(IntEnum):
     LARGEST_GROUP = 256
     TILE = 1024  # twice this would overflow the registers
     LARGEST_RANKED_CANVAS = 4096
+    MOST_PICKED_TILES = 2048
 
 
 class Confidence(Structure):
@@ -101,6 +103,23 @@ class Drawing(Scaling):
 
 class Rounding(Scaling):
     _fields_ = (("output_type", c_int32),)  # an index of LOGIT_TYPES
+
+
+class Leaders(Scaling):
+    _fields_ = (("count", c_int32),)
+
+
+class Picking(Scaling):
+    _fields_ = (("resolution", c_int32),)
+
+
+class Redrawing(Scaling):
+    # How many draws from the target are tried, before a whole pass works out its excess.
+    _fields_ = (("attempts", c_int32),)
+
+
+class Packing(Structure):
+    _fields_ = (("bits", c_int32), ("group_size", c_int32))
 
 
 class Acceptance(Structure):

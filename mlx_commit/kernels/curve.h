@@ -49,8 +49,8 @@ MC_FUNCTION float plain_gap(Curve curve, float x) {
   return at_least((x - curve.origin) * curve.slope, MC_NO_WEIGHT);
 }
 
-// For `x` up to the origin.
-MC_FUNCTION float capped_gap(Curve curve, float x) {
+// For `x` above -inf and up to the origin.
+MC_FUNCTION float unbounded_capped_gap(Curve curve, float x) {
   const float below = x - curve.origin;
   const float z = below * curve.rate;
   const float u = fast_exp2(z);
@@ -60,7 +60,11 @@ MC_FUNCTION float capped_gap(Curve curve, float x) {
       curve.slope);
   const float scaled =
       z > -0.045f ? below * series : multiply_add(curve.amplitude, u, -curve.amplitude);
-  const float gap = fast_divide(scaled, multiply_add(curve.q, u, curve.p));
+  return fast_divide(scaled, multiply_add(curve.q, u, curve.p));
+}
+
+MC_FUNCTION float capped_gap(Curve curve, float x) {
+  const float gap = unbounded_capped_gap(curve, x);
   return x == -infinity() ? MC_NO_WEIGHT : at_least(gap, MC_NO_WEIGHT);
 }
 

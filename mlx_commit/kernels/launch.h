@@ -85,6 +85,7 @@ struct Strided {
   bool given;
   Long step;
   Long row_step;
+  int rows;
 };
 
 template <typename T, typename Sizes, typename Steps>
@@ -99,5 +100,5 @@ MC_FUNCTION Strided<T> strided(const MC_IN_DEVICE T* data, Binding binding, int 
     rest /= size;
   }
   return Strided<T>{data + offset + Long(rest) * steps[0], binding.run != 0, steps[axes - 1],
-                    steps[axes - 2]};
+                    steps[axes - 2], sizes[axes - 2]};
 }

@@ -42,6 +42,10 @@ MC_FUNCTION T within(T value, T low, T high) {
   return at_most(at_least(value, low), high);
 }
 
+MC_FUNCTION int rounded_up(float x) {
+  return int(x) + (float(int(x)) < x ? 1 : 0);
+}
+
 // A length or counter of any integer type.
 template <typename T>
 MC_FUNCTION Long as_count(T value) {

@@ -98,6 +98,11 @@ MC_FUNCTION int lanes_running_sum(int value) {
   return value;
 }
 
+// The first `distance` lanes get their own value.
+MC_FUNCTION float from_earlier_lane(float value, int distance) {
+  return __shfl_up_sync(~0u, value, distance);
+}
+
 MC_FUNCTION void group_barrier() {
   __syncthreads();
 }

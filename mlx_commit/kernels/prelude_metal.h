@@ -77,6 +77,11 @@ MC_FUNCTION int lanes_running_sum(int value) {
   return metal::simd_prefix_inclusive_sum(value);
 }
 
+// The first `distance` lanes get their own value.
+MC_FUNCTION float from_earlier_lane(float value, int distance) {
+  return metal::simd_shuffle_up(value, ushort(distance));
+}
+
 MC_FUNCTION void group_barrier() {
   metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
 }

@@ -5,7 +5,7 @@
 
 #include "softmax.h"
 
-enum Level { kAmongTiles = 1, kAmongLanes, kAmongTokens };
+enum Level { kAside, kAmongTiles, kAmongLanes, kAmongTokens };
 
 struct Words {
   uint first;
@@ -48,12 +48,25 @@ struct Runner {
   int index;
 };
 
-// Enters `index` in a level's race, with 64 random bits of its own, and keeps the faster.
-MC_FUNCTION Runner enter(Runner best, Dice dice, Level level, int index, float weight) {
-  const Words bits = threefry(dice.key, Words{dice.position, uint(level) << 28 | uint(index)});
+MC_FUNCTION Words bits_for(Dice dice, Level level, int index) {
+  return threefry(dice.key, Words{dice.position, uint(level) << 28 | uint(index)});
+}
+
+// In (0, 1), from 64 random bits.
+MC_FUNCTION float uniform(Dice dice, Level level, int index) {
+  const Words bits = bits_for(dice, level, index);
   const float unit = 1.0f / 4294967296.0f;
-  const float fraction =
-      at_most((float(bits.first) + (float(bits.second) + 0.5f) * unit) * unit, 0.99999994f);
+  return at_most((float(bits.first) + (float(bits.second) + 0.5f) * unit) * unit, 0.99999994f);
+}
+
+// Dice for one more draw at the same position.
+MC_FUNCTION Dice further(Dice dice, int number) {
+  return Dice{bits_for(dice, kAside, number + 1), dice.position};
+}
+
+// Enters `index` in a level's race, and keeps the faster.
+MC_FUNCTION Runner enter(Runner best, Dice dice, Level level, int index, float weight) {
+  const float fraction = uniform(dice, level, index);
   const float speed = weight / -log_below_one(1 - fraction, -fraction);
   return speed > best.speed ? Runner{speed, index} : best;
 }
@@ -69,23 +82,20 @@ MC_FUNCTION int draw_token(R row, Tiles tiles, Curve whole, Dice dice, int lane)
   const Runner nobody = Runner{0, 0};
   Runner best = nobody;
   for (int tile = lane; tile < tiles.count; tile += kLanes) {
-    const Summary summary = tiles.summaries[tile];
-    const float mass = weight_of(gap_of(whole, summary.peak)) * summary.mass;
-    best = enter(best, dice, kAmongTiles, tile, mass);
+    best = enter(best, dice, kAmongTiles, tile, tile_mass(tiles, whole, tile));
   }
   const int start = winner(best) * kTile;
 
   float x[kPerLane];
-  load_logits(row, start, lane, x);
-  to_gaps(whole, x);
+  load_weights(row, whole, start, lane, x);
   float mass = 0;
   MC_UNROLL
   for (int i = 0; i < kPerLane; ++i) {
-    mass += weight_of(x[i]);
+    mass += x[i];
   }
   const int holder = winner(enter(nobody, dice, kAmongLanes, lane, mass));
 
   static_assert(int(kPerLane) == int(kLanes), "each lane enters one of the holder's tokens");
-  const float weight = weight_of(gap_of(whole, logit_at(row, Long(token_at(start, holder, lane)))));
+  const float weight = weight_at(row, whole, Long(token_at(start, holder, lane)));
   return token_at(start, holder, winner(enter(nobody, dice, kAmongTokens, lane, weight)));
 }

@@ -87,6 +87,24 @@ MC_FUNCTION Softmax merge_tiles(Tiles tiles, int lane, float temperature, float 
                  moment, usable, has_nan};
 }
 
+MC_FUNCTION float reported_peak(Softmax softmax) {
+  return softmax.has_nan ? not_a_number() : softmax.peak;
+}
+
+MC_FUNCTION float tile_mass(Tiles tiles, Curve whole, int tile) {
+  const Summary summary = tiles.summaries[tile];
+  return weight_of(gap_of(whole, summary.peak)) * summary.mass;
+}
+
+// From the logit itself, since a weight far in the tail is 0.
+MC_FUNCTION float logprob_of(Softmax softmax, float x) {
+  const Curve curve = softmax.curve;
+  const float gap = curve.softcap != 0
+                        ? unbounded_capped_gap(curve, at_most(x, curve.origin)) * MC_LN2
+                        : (x - curve.origin) / curve.temperature;
+  return softmax.usable ? (x == -infinity() ? x : gap) - precise_log(softmax.mass) : not_a_number();
+}
+
 MC_FUNCTION int first_tile_with(Tiles tiles, int lane, float peak) {
   int first = tiles.count - 1;
   for (int tile = lane; tile < first; tile += kLanes) {
@@ -103,4 +121,29 @@ MC_FUNCTION int first_token_with(const MC_IN_THREAD float* x, int start, int lan
     first = x[i] == logit ? token_at(0, 0, i) : first;
   }
   return lanes_min(token_at(start, lane, 0) + first);
+}
+
+template <typename R>
+MC_FUNCTION int greedy_token(R row, Tiles tiles, float peak, int lane) {
+  const int start = first_tile_with(tiles, lane, peak) * kTile;
+  float x[kPerLane];
+  load_logits(row, start, lane, x);
+  // In a row of NaNs no token has the peak.
+  return at_most(first_token_with(x, start, lane, peak), row.vocab - 1);
+}
+
+// Reads a tile as weights.
+template <typename R>
+MC_FUNCTION void load_weights(R row, Curve whole, int start, int lane, MC_IN_THREAD float* x) {
+  load_logits(row, start, lane, x);
+  to_gaps(whole, x);
+  MC_UNROLL
+  for (int i = 0; i < kPerLane; ++i) {
+    x[i] = weight_of(x[i]);
+  }
+}
+
+template <typename R>
+MC_FUNCTION float weight_at(R row, Curve whole, Long token) {
+  return weight_of(gap_of(whole, logit_at(row, token)));
 }

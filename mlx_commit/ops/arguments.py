@@ -28,9 +28,10 @@ def number(
     return float(value)
 
 
-def integer(op: str, name: str, value: Any, low: int) -> int:
-    if not _is_integer(value) or value < low:
-        raise ValueError(f"[{op}] {name} must be an integer of at least {low}, not {value!r}.")
+def integer(op: str, name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if not _is_integer(value) or not low <= value <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"[{op}] {name} must be an integer {bounds}, not {value!r}.")
     return int(value)
 
 

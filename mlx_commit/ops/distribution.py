@@ -9,8 +9,9 @@ import mlx.core as mx
 from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
 from ..contract.logits import FIND_CUTOFF, MARK_TOKENS
+from ..contract.logprobs import TOP_TOKENS
 from ..contract.schema import Kernel, Results
-from ..contract.settings import LOGIT_TYPES, fields_of
+from ..contract.settings import LOGIT_TYPES, Size, fields_of
 from .arguments import describe
 from .options import FILTERS, OFF, PENALTIES, checked_options
 
@@ -95,16 +96,22 @@ class Distribution:
         marks = self.launch(MARK_TOKENS)
         return self.changed(**{name: getattr(marks, name) for name in names})
 
-    def filtered(self) -> Self:
-        """Edited, and with the cutoff of the filters."""
-        edited = self.edited()
+    def cut(self) -> Self:
+        """With the cutoff of the filters. The edits come first."""
         if not any(map(self.is_on, FILTERS)):
-            return edited
-        found = edited.launch(FIND_CUTOFF)
+            return self
+        found = self.launch(FIND_CUTOFF)
         all_valid = self.arrays.keys().isdisjoint(FILTERS)
-        return edited.changed(
+        return self.changed(
             cutoff=found.least_kept, unfiltered=None if all_valid else found.unfiltered
         )
+
+    def filtered(self) -> Self:
+        return self.edited().cut()
+
+    def leaders(self, count: int) -> Results:
+        """The results of `top_tokens`."""
+        return self.launch(TOP_TOKENS, 0 < count <= Size.MOST_TOP_TOKENS, count=count)
 
     def unfiltered(self) -> Self:
         """Without the cutoff again, except that a row with a bad filter stays unusable."""

@@ -24,6 +24,8 @@ class CommitPolicy:
         stagnation_threshold: Idle steps after which a row that is not improving jumps.
         min_progress: The fall in failure rate per step that a row must beat to be improving.
         max_ponder_steps: Idle steps after which a row jumps regardless; None or 0 for no limit.
+        progress_resets_stagnation: Mk1's rule. Progress resets the count of idle steps, and the
+            row jumps whenever that count reaches ``stagnation_threshold``.
         stop_token_ids: A commit ends with the first of these.
 
     The others are the keywords of :func:`fused_commit_confidence`.
@@ -41,6 +43,7 @@ class CommitPolicy:
     top_k: int | None = None
     min_p: float | None = None
     target_confidence: float | None = None
+    progress_resets_stagnation: bool = False
 
     def __post_init__(self) -> None:
         def normalize(name: str, check: Any, *limits: float, **options: bool) -> None:
@@ -54,6 +57,11 @@ class CommitPolicy:
         normalize("eps", number, 0, 0.5, above=True)
         normalize("stagnation_threshold", integer, 0)
         normalize("stop_token_ids", id_tuple)
+        if not isinstance(self.progress_resets_stagnation, bool):
+            raise ValueError(
+                "[CommitPolicy] progress_resets_stagnation must be true or false, "
+                f"not {self.progress_resets_stagnation!r}."
+            )
         for name in ("max_ponder_steps", "top_k"):
             if getattr(self, name) is not None:
                 normalize(name, integer, 0)
@@ -64,6 +72,8 @@ class CommitPolicy:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy as versioned JSON."""
         document = {"version": _FILE_VERSION, **asdict(self)}
+        if not self.progress_resets_stagnation:  # So that earlier releases still read the file.
+            del document["progress_resets_stagnation"]
         Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
     @classmethod

@@ -10,25 +10,30 @@ from typing import NamedTuple, Self
 
 import mlx.core as mx
 
-from ..backends.fallback.by_row import Setting, and_within, per_position
+from ..backends.fallback.by_row import Setting, and_within, per_position, varies
 from ..backends.fallback.filters import min_p_cutoff
 from ..backends.fallback.scores import capped, scoring_temperature
 from ..backends.fallback.softmax import race_times
 from ..backends.streams import on_stream
 from ..contract.logits import TOKEN_STATS
+from ..contract.logprobs import TOP_TOKENS
 from ..contract.schema import Results
 from ..contract.settings import Size
 from .distribution import Distribution
 from .drawing import Draw
 
+# Each rank sends this many logits for each position, at most.
+_LARGEST_TOP_K = 65536
+
 
 def check_filters(op: str, shard: Distribution) -> None:
-    for name in ("top_k", "top_p"):
-        if shard.is_on(name):
-            raise ValueError(
-                f"[{op}] {name} ranks the whole vocabulary, so it cannot be used with "
-                "group. Use min_p, or gather the logits first."
-            )
+    if shard.is_on("top_p"):
+        raise ValueError(
+            f"[{op}] top_p ranks the whole vocabulary, so it cannot be used with group. "
+            "Use top_k or min_p, or gather the logits first."
+        )
+    if shard.numbers["top_k"] > _LARGEST_TOP_K:
+        raise ValueError(f"[{op}] top_k can be at most {_LARGEST_TOP_K} with group. 0 keeps all.")
 
 
 class Shard(NamedTuple):
@@ -36,19 +41,19 @@ class Shard(NamedTuple):
 
     source: Distribution
     first_id: mx.array
+    last_exchange: mx.array
     group: mx.distributed.Group
 
     @classmethod
     def of(cls, source: Distribution, group: mx.distributed.Group) -> Self:
         vocab = source.logits.shape[-1]
-        sizes = mx.distributed.all_gather(mx.array([vocab]), group=group)
-        shard = cls(source, sizes[: group.rank()].sum(), group)
+        sizes = _gathered(mx.array([vocab]), source.logits, group)
+        shard = cls(source, sizes[: group.rank()].sum(), sizes, group)
         lists = "suppress_ids", "recent_ids", "bias_ids"
         local = {name: shard.local(source[name]) for name in lists}
         if (allowed := source["allowed"]) is not None:
             local["allowed"] = _bits_from(allowed, shard.first_id, vocab)
-        shard = shard._replace(source=source.changed(**local).edited())
-        return shard._replace(source=shard._filtered())
+        return shard._replace(source=source.changed(**local).edited())._cut()
 
     def local(self, ids: mx.array | None) -> mx.array | None:
         return None if ids is None else ids.astype(mx.int64) - self.first_id
@@ -57,30 +62,50 @@ class Shard(NamedTuple):
         """Every rank's 32-bit arrays of one shape, each with the ranks as a new last axis."""
         # As integers, since a GPU may flush a float whose bits are a small id to zero.
         words = mx.stack([mx.stop_gradient(x).view(mx.uint32) for x in fields.values()])
-        message = mx.depends(words, self.first_id)
-        assert isinstance(message, mx.array)
-        gathered = mx.moveaxis(mx.distributed.all_gather(message[None], group=self.group), 0, -1)
+        gathered = mx.moveaxis(_gathered(words[None], self.last_exchange, self.group), 0, -1)
         return {name: gathered[i].view(x.dtype) for i, (name, x) in enumerate(fields.items())}
 
     def setting(self, name: str) -> Setting:
         """A number, or ``[positions or 1, 1]``."""
         return per_position(self.source[name], math.prod(self.source.logits.shape[:-1]))
 
-    def _filtered(self) -> Distribution:
+    def share(self) -> mx.array:
+        """This shard's part of each position's mass."""
+        own = self.source.launch(TOKEN_STATS)
+        shards = self.exchange(peak=own.peak.flatten(), confidence=own.greedy_confidence.flatten())
+        temperature, softcap = self.setting("temperature"), self.source["softcap"]
+        masses = Masses(shards["peak"], shards["confidence"], temperature, softcap)
+        return masses.share[:, self.group.rank()].reshape(own.peak.shape)
+
+    def _cut(self) -> Self:
+        """Both filters follow from the best logits of each shard."""
         source = self.source
-        if not source.is_on("min_p"):
-            return source
-        peak = source.launch(TOKEN_STATS).peak
-        best = self.exchange(peak=peak.flatten())["peak"].max(axis=1, keepdims=True)
-        temperature, min_p = scoring_temperature(self.setting("temperature")), self.setting("min_p")
+        if not (source.is_on("top_k") or source.is_on("min_p")):
+            return self
+        top_k, min_p = self.setting("top_k"), self.setting("min_p")
+        count = Size.MOST_TOP_TOKENS.value if varies(top_k) else max(top_k, 1)
+        own = source.leaders(count).leading_logits.reshape(-1, count)
+        logits = mx.flatten(self.exchange(logits=own)["logits"], 1)
+
+        best = logits.max(axis=1, keepdims=True)
+        temperature = scoring_temperature(self.setting("temperature"))
         cutoff = min_p_cutoff(min_p, best, temperature, source["softcap"])
-        unfiltered = mx.where(
-            and_within(True, min_p, 0, 1), mx.full(best.shape, -math.inf), math.nan
-        )
-        return source.changed(
-            cutoff=mx.maximum(cutoff, unfiltered).reshape(peak.shape),
-            unfiltered=unfiltered.reshape(peak.shape),
-        )
+        place = mx.clip(mx.array(top_k).astype(mx.int64), 1, count).reshape(-1, 1) - 1
+        kth = mx.take_along_axis(mx.sort(logits, axis=1)[:, ::-1], place, axis=1)
+        cutoff = mx.maximum(cutoff, mx.where(top_k > 0, kth, -math.inf))
+
+        valid = and_within(and_within(True, min_p, 0, 1), top_k, 0, count)
+        unfiltered = mx.where(valid, mx.full(best.shape, -math.inf), math.nan)
+        shape = source.logits.shape[:-1]
+        cutoffs = {"cutoff": mx.maximum(cutoff, unfiltered), "unfiltered": unfiltered}
+        source = source.changed(**{name: x.reshape(shape) for name, x in cutoffs.items()})
+        return self._replace(source=source, last_exchange=logits)
+
+
+def _gathered(message: mx.array, earlier: mx.array, group: mx.distributed.Group) -> mx.array:
+    later = mx.depends(message, earlier)
+    assert isinstance(later, mx.array)
+    return mx.distributed.all_gather(later, group=group)
 
 
 def _bits_from(mask: mx.array, first_id: mx.array, count: int) -> mx.array:
@@ -120,6 +145,30 @@ def token_stats(source: Distribution, draw: Draw, group: mx.distributed.Group) -
             scored_at = per_position(draw.score_temperature, positions)
         merged = _merge(shards, drawn_at, scored_at, source["softcap"], draw.token_ids)
         return TOKEN_STATS.Results(**{name: x.reshape(shape) for name, x in merged.items()})
+
+
+def top_tokens(source: Distribution, count: int, group: mx.distributed.Group) -> Results:
+    with on_stream(source.stream):
+        shard = Shard.of(source, group)
+        own = shard.source.leaders(count)
+        fields = own._asdict() | {"ids": own.ids + shard.first_id}
+        shards = shard.exchange(**{name: x.reshape(-1, count) for name, x in fields.items()})
+        temperature, softcap = shard.setting("temperature"), source["softcap"]
+        peaks, confidence = shards["leading_logits"][:, 0], mx.exp(shards["logprobs"][:, 0])
+        masses = Masses(peaks, confidence, temperature, softcap)
+
+        # Rank by rank, so that a stable sort leaves ties in the order of their ids.
+        ids, logits = (mx.flatten(shards[x].swapaxes(1, 2), 1) for x in ("ids", "leading_logits"))
+        best = mx.argsort(-logits, axis=1)[:, :count]
+        ids, logits = (mx.take_along_axis(x, best, axis=1) for x in (ids, logits))
+        exists = logits > -math.inf
+        gaps = (capped(logits, softcap) - masses.best) / scoring_temperature(temperature)
+        merged = {
+            "ids": mx.where(masses.total > 0, mx.where(exists, ids, -1), 0),
+            "logprobs": mx.where(exists, gaps, -math.inf) - mx.log(masses.total),
+            "leading_logits": logits,
+        }
+        return TOP_TOKENS.Results(**{name: x.reshape(own.ids.shape) for name, x in merged.items()})
 
 
 def _own_keys(keys: mx.array, group: mx.distributed.Group) -> tuple[mx.array, mx.array]:

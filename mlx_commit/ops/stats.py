@@ -58,18 +58,24 @@ def token_stats(
     """
     op = "token_stats"
     source = Distribution.of(op, logits, options, stream, sharded=group is not None)
-    if group is not None:
-        sharded.check_filters(op, source)
     scoring = score_temperature, score_unfiltered
     draw = Draw.of(op, source, logits.shape[:-1], key, token_ids, *scoring)
+    return statistics(op, logits, source, draw, group)
+
+
+def statistics(
+    op: str, logits: mx.array, source: Distribution, draw: Draw, group: mx.distributed.Group | None
+) -> TokenStats:
+    if group is not None:
+        sharded.check_filters(op, source)
     if group is not None and logits.size:
         found = sharded.token_stats(source, draw, group)
     else:
         _, found = draw.statistics(source.filtered())
     fields = _statistics_in(found)
-    return TokenStats._make(
-        fields if logits.ndim > 1 else [x.squeeze(0, stream=stream) for x in fields]
-    )
+    if logits.ndim == 1:
+        fields = tuple(x.squeeze(0, stream=source.stream) for x in fields)
+    return TokenStats._make(fields)
 
 
 @lists_options

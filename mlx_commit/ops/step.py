@@ -186,4 +186,5 @@ def _record(policy: CommitPolicy) -> Policy:
         policy.stagnation_threshold,
         policy.max_ponder_steps,
     )
+    selection.progress_resets = policy.progress_resets_stagnation
     return Policy(confidence, selection)

@@ -1,6 +1,7 @@
 """Every op as a function of arrays alone, for the properties that all of them share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -136,6 +137,35 @@ def _by_row(logits, key, ids, share, count, allowed, **options):
     )
 
 
+def _with_drafts(batch, width, seed):
+    logits, temperature, keys, ids = _logits(4)(batch, width + 4, seed)
+    return [
+        logits,
+        temperature,
+        keys,
+        ids[:, :1] + mx.zeros(logits.shape[1] - 1, mx.int32),
+        logits[:, 1:] / 2,
+    ]
+
+
+def _verify(logits, temperature, key, ids, drafter, **options):
+    return mlx_commit.verify_drafts(
+        logits, ids, drafter, temperature=temperature, key=key, **options
+    )
+
+
+def _with_ids(batch, width, seed):
+    logits, temperature = _logits(2)(batch, width, seed)
+    return [logits, temperature, mx.argsort(logits, axis=-1)[..., ::30]]
+
+
+def _logprobs(logits, temperature, ids, **options):
+    return mlx_commit.token_logprobs(logits, ids, temperature=temperature, **options)
+
+
+_TABLE = mx.array([[float(row * column % 7) for column in range(5)] for row in range(77)]) / 8
+
+
 def _tempered(function):
     return lambda logits, temperature, **options: function(
         logits, temperature=temperature, **options
@@ -168,12 +198,21 @@ OPS = {
     "by_row": Op(_by_row, _request, launches=3),
     "probabilities": Op(_tempered(mlx_commit.token_probabilities), _logits(2)),
     "margin": Op(_tempered(mlx_commit.top_two_margin), _logits(2)),
+    "top_tokens": Op(_tempered(partial(mlx_commit.top_tokens, n=5)), _logits(2)),
+    "logprobs": Op(_logprobs, _with_ids),
+    "sparse_embedding": Op(
+        _tempered(partial(mlx_commit.expected_embedding, table=_TABLE, resolution=9)),
+        _logits(2),
+        launches=2,
+    ),
+    # The drafter's statistics, the tokens, and the lengths.
+    "verify": Op(_verify, _with_drafts, launches=3),
     "threshold": Op(_rule(mlx_commit.Threshold(0.99)), _scores),
     "top_k": Op(_rule(mlx_commit.TopK(3)), _scores),
     "draft_match": Op(_rule(mlx_commit.DraftMatch(STOP_IDS)), _drafts),
 }
 
 # Each backend draws in its own way.
-DRAWING_OPS = {"token_stats", "filtered_stats", "by_row"}
+DRAWING_OPS = {"token_stats", "filtered_stats", "by_row", "verify"}
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)

@@ -8,6 +8,7 @@ import pytest
 
 import mlx_commit
 from mlx_commit import CommitPolicy, commit_step, token_stats, use_backend
+from mlx_commit.contract import KERNELS
 from tests.gpu.simulated import simulated_metal
 
 from .arrays import assert_same, primitives, to_numpy
@@ -28,7 +29,6 @@ BOOKKEEPING = {
     "Squeeze",
     "StopGradient",
 }
-SOFTMAX_OPS = ("token_stats", "filtered_stats", "by_row", "probabilities", "margin")
 
 
 @each_op
@@ -39,11 +39,12 @@ def test_an_op_is_dispatched_once(backend, op):
 
 @pytest.mark.only_on("native", "simulated", "gpu")
 @pytest.mark.parametrize("name", OPS)
-def test_an_op_is_one_compute_primitive(name):
+def test_an_op_is_one_compute_primitive(backend, name):
     op = OPS[name]
     kernels = [node for node in primitives(*op(*op.inputs())) if node not in BOOKKEEPING]
     # A GPU reduces a long row in two kernels: its tiles, and then their summaries.
-    assert op.launches <= len(kernels) <= op.launches * (2 if name in SOFTMAX_OPS else 1), kernels
+    prepared = sum(KERNELS[launch].work.prepare is not None for launch in backend.launches)
+    assert len(kernels) == op.launches + (0 if backend.name == "cpu" else prepared), kernels
 
 
 @pytest.mark.only_on("native")

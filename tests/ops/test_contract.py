@@ -19,8 +19,8 @@ def test_the_generated_header_is_current():
 
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 def test_the_probes_fit_their_declaration_and_survive_a_signature(kernel):
-    for operands, _ in probes(usual_variant(kernel)):
-        assert kernel.misfit(operands) is None
+    for operands, settings in probes(usual_variant(kernel)):
+        assert kernel.misfit(operands, settings) is None
         specs = signatures.specs(kernel, signatures.signature(operands))
         assert specs == tuple(None if x is None else (x.shape, x.dtype) for x in operands)
 

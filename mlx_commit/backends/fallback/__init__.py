@@ -9,14 +9,16 @@ from collections.abc import Callable
 from ctypes import Structure
 from typing import Any
 
-from ...contract.schema import Kernel, Operands, Results
+import mlx.core as mx
+
+from ...contract.schema import Kernel, Operands, Results, Unit
 from ..streams import StreamOrDevice, on_stream
-from . import acceptance, edits, filters, policy, softmax
+from . import acceptance, drafts, edits, embedding, filters, logprobs, policy, softmax
 from .by_row import resolved
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: function
-    for module in (acceptance, edits, filters, policy, softmax)
+    for module in (acceptance, drafts, edits, embedding, filters, logprobs, policy, softmax)
     for name, function in vars(module).items()
 }
 
@@ -29,6 +31,10 @@ def launch(
     chosen: Results | None = None,
 ) -> Results:
     with on_stream(stream):
+        if kernel.work.unit is Unit.POSITION and kernel.is_empty(operands):
+            return kernel.Results._make(
+                mx.zeros(*spec) for spec in kernel.layout(operands, settings)
+            )
         arguments = operands, resolved(kernel, operands, settings)
         if chosen is not None and (describe := _FUNCTIONS.get(f"{kernel.name}_with")):
             outputs = describe(*arguments, chosen)

@@ -47,8 +47,6 @@ def _rank_cutoff(row: Softmax, top_k: Setting, top_p: Setting) -> mx.array:
 
 
 def find_cutoff(given: Operands, settings: Settings) -> dict[str, mx.array]:
-    if given.logits.size == 0:
-        return dict.fromkeys(("least_kept", "unfiltered"), mx.zeros(given.logits.shape[:-1]))
     row = Softmax(given, settings)
     top_k, top_p, min_p = (
         per_position(x, len(row.logits)) for x in (settings.top_k, settings.top_p, settings.min_p)

@@ -80,6 +80,17 @@ class Softmax:
         """The sum of the weights, where the peak's is 1. It is NaN at an unusable position."""
         return self.if_usable(self.levels[-1].sum(axis=2))
 
+    def logprobs(self, logits: mx.array) -> mx.array:
+        """Of tokens that have these logits, ``[positions, n]``."""
+        return self.gaps(logits) - mx.log(self.mass)
+
+    def logprobs_of(self, ids: mx.array) -> mx.array:
+        """An id outside the vocabulary has no probability."""
+        ids = mx.stop_gradient(ids).astype(mx.int64).reshape(len(self.logits), -1)
+        inside = mx.clip(ids, 0, self.logits.shape[1] - 1)
+        logits = mx.take_along_axis(self.logits, inside, axis=1)
+        return self.logprobs(mx.where(mx.equal(ids, inside), logits, -math.inf))
+
     def if_usable(self, mass: mx.array) -> mx.array:
         usable = mass > 0
         if self._cutoff is not None:

@@ -4,7 +4,6 @@ import math
 
 import mlx.core as mx
 
-from ...contract.logits import TOKEN_STATS
 from ...contract.schema import Operands, Results
 from ...contract.settings import LOGIT_TYPES
 from .by_row import Settings, varies
@@ -52,9 +51,6 @@ def greedy_ids(row: Softmax) -> mx.array:
 
 
 def token_stats(given: Operands, settings: Settings) -> dict[str, mx.array]:
-    if given.logits.size == 0:
-        layout = TOKEN_STATS.layout(given, settings)._asdict()
-        return {name: mx.zeros(*spec) for name, spec in layout.items()}
     row = Softmax(given, settings)
     positions, vocab = row.logits.shape
 
@@ -89,8 +85,6 @@ def token_stats_with(given: Operands, settings: Settings, chosen: Results) -> di
 
 def token_probabilities(given: Operands, settings: Settings) -> mx.array:
     dtype = LOGIT_TYPES[settings.output_type]
-    if given.logits.size == 0:
-        return mx.zeros(given.logits.shape, dtype)
     row = Softmax(given, settings)
     if row.softcap or varies(row.temperature) or row.temperature != 1:
         weights = row.weights
@@ -101,8 +95,6 @@ def token_probabilities(given: Operands, settings: Settings) -> mx.array:
 
 
 def top_two_margin(given: Operands, settings: Settings) -> mx.array:
-    if given.logits.size == 0:
-        return mx.zeros(given.logits.shape[:-1])
     row = Softmax(given, settings)
     number, block = _best_block(row)
     elsewhere = mx.where(

@@ -131,6 +131,8 @@ def _threads(threads: Threads, width: int, group_size: int) -> int:
     match threads:
         case Threads.PER_COLUMN:
             return width
+        case Threads.PER_FOUR_COLUMNS:
+            return -(-width // 4)
         case Threads.SIMDGROUP:
             return GpuSize.LANES
         case Threads.SIMDGROUP_PER_TILE:

@@ -1,16 +1,9 @@
 // One threadgroup to a position. Tiles whose peak is below the keys in question are never read.
 
-#include "../radix.h"
+#include "open_radix.h"
 
 const mc::Optional<float> cutoff = {temperature.values, false, 0, 0};  // There is none yet.
 #include "open_softmax.h"
-
-MC_SHARED mc::Scratch scratch;
-MC_SHARED mc::Counter low_words[mc::kBins];
-MC_SHARED mc::Counter high_words[mc::kBins];
-MC_SHARED mc::Ulong segments[mc::kLanes];
-const mc::Group group = mc::group_of(at, &scratch);
-const mc::Histogram histogram = {low_words, high_words, segments};
 
 const bool is_valid = settings.top_k >= 0 && settings.top_p >= mc::smallest_normal() &&
                       settings.top_p <= 1 && settings.min_p >= 0 && settings.min_p <= 1;

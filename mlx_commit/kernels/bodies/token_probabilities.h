@@ -8,11 +8,10 @@ if (start >= row.vocab) {
 }
 
 float x[mc::kPerLane];
-mc::load_logits(row, start, at.lane, x);
-mc::to_gaps(softmax.curve, x);
+mc::load_weights(row, softmax.curve, start, at.lane, x);
 const float peak_probability = 1 / softmax.mass;
 MC_UNROLL
 for (int i = 0; i < mc::kPerLane; ++i) {
-  x[i] = mc::weight_of(x[i]) * peak_probability;
+  x[i] *= peak_probability;
 }
 mc::store_tile(probabilities, row.vocab, start, at.lane, x);

@@ -3,12 +3,7 @@
 #include "../race.h"
 #include "open_softmax.h"
 
-const int start = mc::first_tile_with(tiles, at.lane, softmax.peak) * mc::kTile;
-float x[mc::kPerLane];
-mc::load_logits(row, start, at.lane, x);
-// In a row of NaNs no token has the peak.
-const int greedy =
-    mc::at_most(mc::first_token_with(x, start, at.lane, softmax.peak), row.vocab - 1);
+const int greedy = mc::greedy_token(row, tiles, softmax.peak, at.lane);
 
 mc::Long sampled = greedy;
 if (token_ids.given) {
@@ -19,7 +14,7 @@ if (token_ids.given) {
 }
 
 if (at.lane == 0) {
-  const float weight = mc::weight_of(mc::gap_of(softmax.curve, mc::logit_at(row, sampled)));
+  const float weight = mc::weight_at(row, softmax.curve, sampled);
   const float log_mass = mc::precise_log(softmax.mass);
   const float cap = settings.softcap;
   const float best = cap != 0
@@ -31,5 +26,5 @@ if (at.lane == 0) {
   greedy_confidence[0] = 1 / softmax.mass;
   entropy[0] = mc::at_least(log_mass - MC_LN2 * softmax.moment / softmax.mass, 0.0f);
   log_normalizer[0] = best / softmax.curve.temperature + log_mass;
-  peak[0] = softmax.has_nan ? mc::not_a_number() : softmax.peak;
+  peak[0] = mc::reported_peak(softmax);
 }
