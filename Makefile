@@ -24,7 +24,7 @@ OPENBLAS := $(firstword $(wildcard \
 	/usr/lib/libopenblas.so.0))
 WITH_BLAS := $(if $(OPENBLAS),LD_PRELOAD="$(strip $(OPENBLAS) $(LD_PRELOAD))")
 
-BENCH := $(BIN)/python -m pytest bench -q --benchmark-columns=median,iqr,rounds \
+BENCH := $(WITH_BLAS) $(BIN)/python -m pytest bench -q --benchmark-columns=median,iqr,rounds \
 	--benchmark-sort=mean --benchmark-name=short
 
 .PHONY: setup setup-nvrtc demo test test-install bench bench-targets lint generate format

@@ -8,6 +8,7 @@ import pytest
 
 from bench.answers import checked_calls
 from mlx_commit import available_backends
+from mlx_commit.benchmark import vocabulary
 from mlx_commit.benchmark.timing import on_backend
 from mlx_commit.benchmark.workloads import CANVAS_OPS, FILTERS, on_canvas, on_logits
 
@@ -38,6 +39,10 @@ CASES = [
             *(on_logits("token_stats", rows, GEMMA, dtype=mx.float32) for rows in (32, 256)),
             on_logits("token_stats", 32, GEMMA, dtype=mx.float16),
             *(on_logits("token_probabilities", rows, GEMMA) for rows in (32, 256)),
+            *(on_logits(op, 32, GEMMA) for op in ("top_tokens", "token_logprobs")),
+            on_logits("token_stats", 32, GEMMA, "request"),
+            vocabulary.embedding(32, GEMMA, 256),
+            vocabulary.head(512, 16384, 256),
             *(on_logits("top_two_margin", 32, vocab) for vocab in (LLADA2, GEMMA)),
         ],
         32 * GEMMA,

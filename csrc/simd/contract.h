@@ -433,8 +433,8 @@ void accept_draft(const AcceptDraftCall& call);
   {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16}, \
   {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16}, \
   {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16}, \
-  {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 4, .shares = 1}, \
-  {.name = "sum_quantized_rows", .run = [](const Task& task) { sum_quantized_rows({task}); }, .unit = Unit::kPosition, .across = 6, .in_place = 0b1000, .grain = 4096, .scratch = 4, .shares = 1}, \
+  {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1}, \
+  {.name = "sum_quantized_rows", .run = [](const Task& task) { sum_quantized_rows({task}); }, .unit = Unit::kPosition, .across = 6, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1}, \
   {.name = "settle_drafts", .run = [](const Task& task) { settle_drafts({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b10000000001, .grain = 524288, .scratch = 1, .shares = 16}, \
   {.name = "draft_lengths", .run = [](const Task& task) { draft_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
   {.name = "accept_threshold", .run = [](const Task& task) { accept_threshold({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \

@@ -40,20 +40,26 @@ class TokenEdits {
   }
 
   bool adjusts(int64_t first, int length) const {
-    const int64_t entry = entry_from(first);
-    return entry < adjusted_count_ && adjusted_ids_[entry] < first + length;
+    bool found = false;
+    visit_adjusted(first, length, [&](int, auto) { found = true; });
+    return found;
   }
 
-  void adjust(int64_t first, int length, float* logits) const {
+  // Calls visitor(index, a function from its logit to the new one) for each that is adjusted.
+  template <typename Visitor>
+  ALWAYS_INLINE void visit_adjusted(int64_t first, int length, Visitor visitor) const {
     int64_t previous = -1;
     for (int64_t entry = entry_from(first);
          entry < adjusted_count_ && adjusted_ids_[entry] < first + length; ++entry) {
       const int64_t id = adjusted_ids_[entry];
-      if (id != previous) {
-        const float* adjustment = adjustments_ + entry * kAdjustment;
-        const float bias = adjustment[0], penalty = adjustment[1], deduction = adjustment[2];
-        const float logit = logits[id - first] + bias;
-        logits[id - first] = (logit < 0 ? logit * penalty : logit / penalty) - deduction;
+      const float* adjustment = adjustments_ + entry * kAdjustment;
+      const float bias = adjustment[0], penalty = adjustment[1], deduction = adjustment[2];
+      // A row whose penalties are off is added up as it would be without any, to the same bits.
+      if (id != previous && (bias != 0 || penalty != 1 || deduction != 0)) {
+        visitor(id - first, [=](float logit) {
+          const float biased = logit + bias;
+          return (biased < 0 ? biased * penalty : biased / penalty) - deduction;
+        });
       }
       previous = id;
     }
@@ -65,7 +71,7 @@ class TokenEdits {
       kept(id, 1, &word);
       logit = word >> id % kMaskWord & 1 ? logit : -kInfinity;
     }
-    adjust(id, 1, &logit);
+    visit_adjusted(id, 1, [&](int, auto adjust) { logit = adjust(logit); });
     return logit;
   }
 

@@ -37,57 +37,95 @@ class Logits {
     if (id < 0 || id >= vocab_) {
       return -kInfinity;
     }
-    return edits_.edited(id, typed([&](const auto* data) { return to_float(data[id * stride_]); }));
+    const auto logit = [&](const auto* data) { return to_float(data[id * stride_]); };
+    return edits_.edited(id, typed(data_, type_, logit));
   }
 
-  // Calls visitor(values, length) on a tile: in place if it can, or else on a copy in float32 that
-  // is padded with -inf.
+  // Calls visitor(values, length) on a tile, whose length is a multiple of kBlock.
   template <typename Visitor>
   ALWAYS_INLINE auto visit(int tile, Visitor visitor) const {
+    alignas(64) float buffer[kTile];
+    const Tile found = read(tile, buffer);
+    return typed(found.values, found.type,
+                 [&](const auto* values) { return visitor(values, found.length); });
+  }
+
+  // An edited tile without a copy: calls visitor(values in place, a mask of those that no edit
+  // touches, the adjusted ones). Returns false if the tile is not edited, or not whole.
+  template <typename Visitor>
+  ALWAYS_INLINE bool visit_parts(int tile, Visitor visitor) const {
     const int64_t first = int64_t{tile} * kTile;
-    const int length = min<int64_t>(kTile, vocab_ - first);
-    uint32_t kept[kTile / kMaskWord];
-    const bool is_masked = edits_.has_masks() && !edits_.kept(first, length, kept);
-    if (stride_ == 1 && length % kBlock == 0 && !is_masked && !edits_.adjusts(first, length)) {
-      return typed([&](const auto* data) { return visitor(data + first, length); });
+    if (edits_.is_empty() || stride_ != 1 || first + kTile > vocab_) {
+      return false;
     }
-    alignas(64) float staged[kTile];
-    return visitor(static_cast<const float*>(staged),
-                   stage(first, length, is_masked ? kept : nullptr, staged));
+    uint32_t untouched[kTile / kMaskWord];
+    if (edits_.kept(first, kTile, untouched) && !edits_.adjusts(first, kTile)) {
+      return false;
+    }
+    return typed(data_, type_, [&](const auto* data) {
+      Picked adjusted;
+      edits_.visit_adjusted(first, kTile, [&](int i, auto adjust) {
+        const uint32_t bit = 1u << i % kMaskWord;
+        adjusted.values[adjusted.length++] =
+            adjust(untouched[i / kMaskWord] & bit ? to_float(data[first + i]) : -kInfinity);
+        untouched[i / kMaskWord] &= ~bit;
+      });
+      adjusted.pad();
+      return visitor(data + first, untouched, adjusted);
+    });
   }
 
  private:
+  struct Tile {
+    const void* values;
+    Type type;
+    int length;
+  };
+
   template <typename Function>
-  ALWAYS_INLINE auto typed(Function function) const
+  ALWAYS_INLINE static auto typed(const void* data, Type type, Function function)
       -> decltype(function(static_cast<const float*>(nullptr))) {
-    return type_ == Type::kBfloat16  ? function(static_cast<const Bfloat*>(data_))
-           : type_ == Type::kFloat16 ? function(static_cast<const Half*>(data_))
-                                     : function(static_cast<const float*>(data_));
+    return type == Type::kBfloat16  ? function(static_cast<const Bfloat*>(data))
+           : type == Type::kFloat16 ? function(static_cast<const Half*>(data))
+                                    : function(static_cast<const float*>(data));
   }
 
-  __attribute__((noinline)) int stage(int64_t first, int length, const uint32_t* kept,
-                                      float* staged) const {
-    const bool is_dense = stride_ == 1;
-    typed([&](const auto* data) {
-      int i = 0;
-      for (; is_dense && i + kMaskWord <= length; i += kMaskWord) {
-        const uint32_t word = kept ? kept[i / kMaskWord] : ~0u;
-        for (int part = 0; part < kMaskWord; part += kLanes) {
-          prefetch_next_tile(data + first + i + part / (2 * kLanes) * 2 * kLanes);
-          const Floats x = load_floats(data + first + i + part);
-          store(staged + i + part, bits_as_lanes(word, part) ? x : splat(-kInfinity));
+  // In place if it can be. A mask needs a copy, and anything else a padded copy in float32.
+  __attribute__((noinline)) Tile read(int tile, float* buffer) const {
+    const int64_t first = int64_t{tile} * kTile;
+    int length = min<int64_t>(kTile, vocab_ - first);
+    uint32_t kept[kTile / kMaskWord];
+    const bool is_masked = edits_.has_masks() && !edits_.kept(first, length, kept);
+    return typed(data_, type_, [&]<typename T>(const T* data) -> Tile {
+      const T* values = data + first * stride_;
+      const int whole = stride_ == 1 ? length / kBlock * kBlock : 0;
+      const bool keeps_type = whole == length && !edits_.adjusts(first, length);
+      if (keeps_type && !is_masked) {
+        return {values, type_, length};
+      }
+      for (int i = 0; i < whole; i += kMaskWord) {
+        prefetch_next_tile<T, kMaskWord>(values + i);
+        T masked[kMaskWord];
+        copy_masked(values + i, is_masked ? kept[i / kMaskWord] : ~0u,
+                    keeps_type ? reinterpret_cast<T*>(buffer) + i : masked);
+        for (int j = 0; !keeps_type && j < kMaskWord; j += kLanes) {
+          store(buffer + i + j, load_floats(masked + j));
         }
       }
-      for (; i < length; ++i) {
-        const bool is_kept = !kept || kept[i / kMaskWord] >> i % kMaskWord & 1;
-        staged[i] = is_kept ? to_float(data[(first + i) * stride_]) : -kInfinity;
+      if (keeps_type) {
+        return {buffer, type_, length};
       }
+      for (int i = whole; i < length; ++i) {
+        const bool is_kept = !is_masked || kept[i / kMaskWord] >> i % kMaskWord & 1;
+        buffer[i] = is_kept ? to_float(values[i * stride_]) : -kInfinity;
+      }
+      edits_.visit_adjusted(first, length,
+                            [&](int i, auto adjust) { buffer[i] = adjust(buffer[i]); });
+      for (; length % kBlock; ++length) {
+        buffer[length] = -kInfinity;
+      }
+      return {buffer, Type::kFloat32, length};
     });
-    edits_.adjust(first, length, staged);
-    for (; length % kBlock; ++length) {
-      staged[length] = -kInfinity;
-    }
-    return length;
   }
 
   const void* data_;

@@ -1,4 +1,4 @@
-// The tokens of a sparse expected embedding, in the order of their ids.
+// The tokens of a sparse expected embedding, nearly in the order of their ids.
 #include "softmax.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
@@ -42,10 +42,12 @@ struct Picks {
   int64_t slots;
   int count = 0;
 
-  void add(int32_t id, float weight) {
+  // Without a branch on `wanted`, which no processor could predict.
+  void add_if(bool wanted, int32_t id, float weight) {
     if (count < slots) {
       ids[count] = id;
-      weights[count++] = weight;
+      weights[count] = weight;
+      count += wanted;
     }
   }
 };
@@ -73,7 +75,25 @@ void pick(Softmax& softmax, const TileSummaries& tiles, int resolution, double s
 
   int64_t points = __builtin_ceil(min(tail * unit, share) * resolution);
   const double spacing = points ? tail / points : 0;
-  double next_point = points ? spacing / 2 : kInfinity, before_tile = 0;
+  double next_point = points ? spacing / 2 : kInfinity;
+  // Picks among a vector's tokens, and moves `before` past their light mass.
+  const auto walk = [&](const float* own, int32_t first_id, double& before) {
+    const Floats x = load_floats(own);
+    for (int lane = 0; any(x >= heavy) && lane < kLanes; ++lane) {
+      picks.add_if(own[lane] >= heavy, first_id + lane, own[lane] * unit);
+    }
+    const Floats light = zero_unless(x < heavy, x);
+    double through = before;
+    before += reduce_sum(light);
+    for (int lane = 0; before > next_point && lane < kLanes; ++lane) {
+      for (through += light[lane]; through > next_point && light[lane] > 0;) {
+        picks.add_if(true, first_id + lane, spacing * unit);
+        next_point = --points ? next_point + spacing : kInfinity;
+      }
+    }
+  };
+
+  double before_tile = 0;
   for (int tile = 0; tile < softmax.logits.tiles(); before_tile += tiles.masses[tile++]) {
     if (tiles.highs[tile] == -kInfinity && before_tile + tiles.masses[tile] <= next_point) {
       continue;
@@ -82,19 +102,11 @@ void pick(Softmax& softmax, const TileSummaries& tiles, int resolution, double s
     double before_span = before_tile;
     for (int first = 0; first < length; first += kSpan) {
       const Span span = span_at(weights + first, heavy);
-      double through = before_span;
+      double before = before_span;
       before_span += span.light;
-      for (int i = first; i < first + kSpan && (span.has_heavy || before_span > next_point); ++i) {
-        const float weight = weights[i];
-        if (weight >= heavy) {
-          picks.add(tile * kTile + i, weight * unit);
-        } else if ((through += weight) > next_point && weight > 0) {
-          int hits = 0;
-          for (; through > next_point; ++hits) {
-            next_point = --points ? next_point + spacing : kInfinity;
-          }
-          picks.add(tile * kTile + i, hits * spacing * unit);
-        }
+      for (int i = first; i < first + kSpan && (span.has_heavy || before_span > next_point);
+           i += kLanes) {
+        walk(weights + i, tile * kTile + i, before);
       }
     }
   }
@@ -113,7 +125,7 @@ void pick_tokens(const PickTokensCall& call) {
       if (softmax.is_usable() && share > 0) {
         pick(softmax, tiles, call.settings(position).resolution, share, picks);
       } else {
-        picks.add(0, kNan);
+        picks.add_if(true, 0, kNan);
       }
     }
     *call.counts.at<int32_t>(position) = picks.count;

@@ -35,11 +35,11 @@ struct Partition {
 
 template <typename Measure>
 Partition measure_around(const List& list, float pivot, Measure measure) {
-  constexpr int kTermsPerSum = 32 * kLanes;
+  constexpr int kValuesPerSum = kTermsPerSum * kLanes;
   Partition totals;
-  for (int64_t start = 0; start < list.size; start += kTermsPerSum) {
+  for (int64_t start = 0; start < list.size; start += kValuesPerSum) {
     Floats above = {}, equal = {};
-    for (int64_t i = start; i < min(start + kTermsPerSum, list.size); i += kLanes) {
+    for (int64_t i = start; i < min(start + kValuesPerSum, list.size); i += kLanes) {
       const Floats x = load_floats(list.values + i);
       const Floats amount = measure(x);
       above += zero_unless(x > pivot, amount);

@@ -44,19 +44,27 @@ class Softmax {
     // skipped.
     bool was_summed = kSums;
     for (int tile = 0; tile < logits.tiles() && !is_nan(peak); ++tile) {
-      logits.visit(tile, [&](const auto* values, int length) {
-        const Range range = range_of(values, length, !was_summed);
+      // Adds the tile, once its range is known.
+      const auto add = [&](Range range, auto sum) {
         observe(tile, range);
         if (highs) {
           highs[tile] = range.high;
         }
         was_summed = kSums && range.high >= weigher.lowest() && has_finite_peak();
         if (was_summed) {
-          const Sums sums = weigher.sum(values, length, range);
+          const Sums sums = sum();
           mass += sums.mass;
           moment += sums.moment * weigher.nats_per_level();
           on_tile(tile, sums.mass);
         }
+      };
+      if (EditedSums edited; kSums && sum_edited(tile, edited)) {
+        add({-kInfinity, edited.high}, [&] { return edited.sums; });
+        continue;
+      }
+      logits.visit(tile, [&](const auto* values, int length) {
+        const Range range = range_of(values, length, !was_summed);
+        add(range, [&] { return weigher.sum(values, length, range); });
       });
     }
   }
@@ -81,6 +89,28 @@ class Softmax {
  private:
   bool has_finite_peak() const {
     return peak > -kInfinity && (peak < kInfinity || weigher.is_capped());
+  }
+
+  struct EditedSums {
+    Sums sums;
+    float high;
+  };
+
+  // A grammar edits every tile, so this spares them their copy. It gives up on one that raises the
+  // peak, as few do.
+  bool sum_edited(int tile, EditedSums& found) const {
+    const auto sum = [&](const auto* values, const uint32_t* untouched, const Picked& adjusted) {
+      const Sums rest = weigher.sum_masked(values, untouched, found.high);
+      bool is_below_peak = found.high <= peak && !is_nan(rest.moment);
+      for (int i = 0; i < adjusted.length; ++i) {
+        is_below_peak &= adjusted.values[i] <= peak;
+        found.high = max(found.high, adjusted.values[i]);
+      }
+      const Sums own = is_below_peak && adjusted.length ? weigher.sum(adjusted) : Sums{};
+      found.sums = {rest.mass + own.mass, rest.moment + own.moment};
+      return is_below_peak;
+    };
+    return has_finite_peak() && weigher.can_sum_masked() && logits.visit_parts(tile, sum);
   }
 
   void observe(int tile, Range range) {

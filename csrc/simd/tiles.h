@@ -1,6 +1,8 @@
 // Passes over one tile of logits.
 #pragma once
 
+#include <type_traits>
+
 #include "floats.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
@@ -10,12 +12,42 @@ constexpr int kTile = 2048;
 // A tile's length is a multiple of this: the four vectors of a step at the widest.
 constexpr int kBlock = 64;
 
-// Fetches two vectors' worth of the next tile, while the arithmetic of this one hides the wait.
-template <typename T>
+// Fetches some of the next tile, while the arithmetic of this one hides the wait.
+template <typename T, int kCount = 2 * kLanes>
 ALWAYS_INLINE void prefetch_next_tile(const T* values) {
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(values) + kTile * sizeof(T);
-  for (unsigned line = 0; line < 2 * kLanes * sizeof(T); line += 64) {
+  for (unsigned line = 0; line < kCount * sizeof(T); line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+  }
+}
+
+// A mask of the lanes whose bit is set, of those from the bit `first` of a word.
+template <typename Lane, int kCount>
+ALWAYS_INLINE auto bits_as_lanes(uint32_t word, int first) {
+  constexpr int kBits = 8 * sizeof(Lane);
+  using Lanes = Vector<Lane, kCount>;
+  Lanes own, is_upper;
+  for (int lane = 0; lane < kCount; ++lane) {
+    own[lane] = Lane{1} << (first + lane) % kBits;
+    is_upper[lane] = (first + lane) / kBits;
+  }
+  const Lanes lower = Lanes{} + static_cast<Lane>(word),
+              upper = Lanes{} + static_cast<Lane>(word >> 16);
+  const Lanes bits = kCount > kBits ? (is_upper ? upper : lower) : first < kBits ? lower : upper;
+  return (bits & own) == own;
+}
+
+// Copies 32 values, with -inf wherever a bit of `kept` is 0.
+template <typename T>
+ALWAYS_INLINE void copy_masked(const T* values, uint32_t kept, T* copy) {
+  using Lane = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  constexpr int kCount = sizeof(Floats) / sizeof(T);
+  using Lanes = Vector<Lane, kCount>;
+  constexpr Lane kBarred = sizeof(T) == 4 ? 0xff800000 : std::is_same_v<T, Half> ? 0xfc00 : 0xff80;
+#pragma GCC unroll 8
+  for (int i = 0; i < 32; i += kCount) {
+    store(copy + i,
+          bits_as_lanes<Lane, kCount>(kept, i) ? load<Lanes>(values + i) : Lanes{} + kBarred);
   }
 }
 
@@ -32,14 +64,21 @@ __attribute__((noinline)) float* append_between(const T* values, int length, flo
   return end;
 }
 
-// A tile's logits from floor to ceiling, followed by two vectors of -inf.
+// Some of a tile's logits, followed by two vectors of -inf.
 struct Picked {
   alignas(64) float values[kTile + kBlock];
-  int length;
+  int length = 0;
 
+  Picked() {}
+
+  // Those from floor to ceiling.
   template <typename T>
   Picked(const T* tile, int tile_length, float floor, float ceiling) {
     length = append_between(tile, tile_length, floor, ceiling, values) - values;
+    pad();
+  }
+
+  void pad() {
     store(values + length, splat(-kInfinity));
     store(values + length + kLanes, splat(-kInfinity));
   }

@@ -35,6 +35,9 @@ class Values {
       return as<float>() + begin;
     }
     int i = 0;
+    for (; type_ == Type::kFloat32 && i < whole; i += kLanes) {
+      store(buffer + i, load_floats(as<float>() + begin + i));
+    }
     for (; type_ == Type::kBfloat16 && i < whole; i += kLanes) {
       store(buffer + i, load_floats(as<Bfloat>() + begin + i));
     }
@@ -45,6 +48,12 @@ class Values {
       buffer[i] = i < count ? real(begin + i) : 0;
     }
     return buffer;
+  }
+
+  void prefetch(int64_t begin, int count) const {
+    for (int64_t byte = begin * bytes(); byte < (begin + count) * bytes() + 63; byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data_) + byte));
+    }
   }
 
   void set_integer(int64_t i, int64_t value) const {

@@ -156,15 +156,6 @@ ALWAYS_INLINE bool any(Ints mask) {
 #endif
 }
 
-// A mask of the lanes whose bit is set, of those from the bit `first` of a word.
-ALWAYS_INLINE Ints bits_as_lanes(uint32_t word, int first) {
-  Words bits;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    bits[lane] = 1u << (first + lane);
-  }
-  return (bits & word) == bits;
-}
-
 #if USE_AVX2 || USE_NEON
 // For each mask, the indices of its lanes' parts: a lane is one part on AVX2, and four bytes on
 // NEON.

@@ -18,11 +18,13 @@ struct Sums {
   double moment;  // of weight * gap
 };
 
+// How many terms a float32 lane adds up, which bounds its rounding error.
+constexpr int kTermsPerSum = 32;
+
 // Kept out of line, so that the registers are all its own.
 template <typename T, typename Weigh>
 __attribute__((noinline)) Sums sum_weights(const T* values, int length, const Weigh weigh) {
   constexpr int kStep = 2 * kLanes;
-  constexpr int kTermsPerSum = 32;
   Floats mass = {}, moment = {};
   for (int i = 0; i < length;) {
     Floats masses[2] = {}, moments[2] = {};
@@ -98,6 +100,45 @@ class Weigher {
   Sums sum(const Picked& picked) const {
     return with_function(
         [&](auto weigh) { return sum_weights(picked.values, picked.length, weigh); });
+  }
+
+  bool can_sum_masked() const {
+    return !is_capped() && cutoff_ == -FLT_MAX && widest_gap_ < kWidestGap;
+  }
+
+  // Sums the tokens of a whole tile that a mask keeps, and finds their highest logit in the same
+  // pass. The sums hold only if that proves to be no higher than the peak, and they are not NaN.
+  // Tokens that have no weight are raised to one that adds nothing.
+  template <typename T>
+  __attribute__((noinline)) Sums sum_masked(const T* values, const uint32_t* kept,
+                                            float& high) const {
+    const Floats scale = splat(scale_), peak = splat(peak_), lowest_gap = splat(-widest_gap_);
+    Floats mass = {}, moment = {}, highs = splat(-kInfinity);
+    for (int i = 0; i < kTile;) {
+      Floats masses[2] = {}, moments[2] = {};
+      for (const int end = i + kTermsPerSum * 2 * kLanes; i < end; i += kMaskWord) {
+        prefetch_next_tile<T, kMaskWord>(values + i);
+        T masked[kMaskWord];
+        copy_masked(values + i, kept[i / kMaskWord], masked);
+#pragma GCC unroll 4
+        for (int j = 0; j < kMaskWord; j += 2 * kLanes) {
+          const Pair x = load_unordered(masked + j);
+          highs = max(highs, max(x.first, x.second));
+          const Floats gaps[2] = {max(lowest_gap, x.first - peak),
+                                  max(lowest_gap, x.second - peak)};
+#pragma GCC unroll 2
+          for (int half = 0; half < 2; ++half) {
+            const Floats weight = quick_exp2(gaps[half], scale);
+            masses[half] += weight;
+            moments[half] = fma(weight, gaps[half], moments[half]);
+          }
+        }
+      }
+      mass += masses[0] + masses[1];
+      moment += moments[0] + moments[1];
+    }
+    high = reduce_max(highs);
+    return {reduce_sum(mass), reduce_sum(moment)};
   }
 
   // Sums a tile in the cheapest way that its range allows.

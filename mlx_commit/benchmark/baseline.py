@@ -4,6 +4,7 @@ It shares no code with the backends, so an answer that both give has been checke
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -150,8 +151,12 @@ def scores(
     *,
     temperature: float = 1.0,
     softcap: float | None = None,
+    allowed: mx.array | None = None,
     suppress_ids: Sequence[int] = (),
+    logit_bias: dict[int, float] | None = None,
     repetition_penalty: float | None = None,
+    presence_penalty: float = 0,
+    frequency_penalty: float = 0,
     recent_ids: Sequence[int] = (),
     top_k: int | None = None,
     top_p: float | None = None,
@@ -159,10 +164,19 @@ def scores(
 ) -> mx.array:
     """What the softmax is taken of, in float32."""
     x = logits.astype(mx.float32)
+    if allowed is not None:
+        bits = allowed[..., None] >> mx.arange(32, dtype=allowed.dtype) & 1
+        x = mx.where(mx.flatten(bits, -2), x, -math.inf)
+    if logit_bias:
+        x = x.at[..., mx.array(list(logit_bias))].add(mx.array(list(logit_bias.values())))
     if repetition_penalty:
         recent = mx.array(list(recent_ids))
         seen = x[..., recent]
         x[..., recent] = mx.where(seen > 0, seen / repetition_penalty, seen * repetition_penalty)
+    if presence_penalty or frequency_penalty:
+        counts = Counter(recent_ids)
+        deductions = [presence_penalty + count * frequency_penalty for count in counts.values()]
+        x = x.at[..., mx.array(list(counts))].subtract(mx.array(deductions))
     if softcap:
         x = mx.tanh(x / softcap) * softcap
     if suppress_ids:
@@ -204,6 +218,18 @@ def token_stats(x: mx.array, key: mx.array | None) -> TokenStats:
 def top_two_margin(x: mx.array) -> mx.array:
     best_two = mx.topk(mx.softmax(x, axis=-1), 2, axis=-1)
     return mx.abs(best_two[..., 0] - best_two[..., 1])
+
+
+def top_tokens(x: mx.array, n: int) -> tuple[mx.array, mx.array]:
+    logprobs = x - mx.logsumexp(x, axis=-1, keepdims=True)
+    ids = mx.argpartition(-logprobs, n - 1, axis=-1)[..., :n]
+    best = mx.take_along_axis(logprobs, ids, axis=-1)
+    order = mx.argsort(-best, axis=-1)
+    return mx.take_along_axis(best, order, axis=-1), mx.take_along_axis(ids, order, axis=-1)
+
+
+def token_logprobs(x: mx.array, ids: mx.array) -> mx.array:
+    return mx.take_along_axis(x, ids[..., None], axis=-1)[..., 0] - mx.logsumexp(x, axis=-1)
 
 
 # Acceptance rules. Arrays are [batch, canvas].

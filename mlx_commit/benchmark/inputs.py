@@ -36,6 +36,21 @@ def _logit_block(vocab: int, flat: bool) -> mx.array:
     return mx.put_along_axis(2 * noise, ids, leads, axis=1)
 
 
+def bitmask(vocab: int, share: float) -> mx.array:
+    """A grammar's mask that allows about this share of a vocabulary of whole words."""
+    bits = mx.random.bernoulli(share, (1, vocab // 32, 32), key=mx.random.key(1))
+    words = (bits.astype(mx.uint32) << mx.arange(32, dtype=mx.uint32)).sum(axis=-1)
+    mx.eval(words)
+    return words
+
+
+def repeated(block: mx.array, rows: int) -> mx.array:
+    """Drawing a whole table takes minutes on a CPU, and its values do not change the time."""
+    result = mx.contiguous(mx.tile(block, (-(-rows // len(block)), 1))[:rows])
+    mx.eval(result)
+    return result
+
+
 class StepInputs(NamedTuple):
     """The inputs of one step. Arrays are `[batch, canvas]` or `[batch]`."""
 

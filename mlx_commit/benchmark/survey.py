@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.gpu import THREADGROUP_SIZES, GpuBackend
+from mlx_commit.benchmark import vocabulary
 from mlx_commit.benchmark.timing import Call, median_seconds, peak_bytes
 from mlx_commit.benchmark.workloads import Workload, arrays_in, on_canvas, on_logits
 
@@ -40,7 +41,11 @@ def workloads() -> list[Workload]:
         *(on_logits("token_stats", 32, vocab) for vocab in (131072, 157184, 262144)),
         *(on_logits("token_stats", 32, 262144, variant) for variant in ("softcap", "all filters")),
         on_logits("token_probabilities", 32, 262144),
-        on_logits("top_two_margin", 32, 262144),
+        *(on_logits(op, 32, 262144) for op in ("top_two_margin", "top_tokens", "token_logprobs")),
+        on_logits("token_stats", 32, 262144, "request"),
+        # Narrower than a real table, which would take 3 GB.
+        vocabulary.embedding(32, 262144, 64),
+        vocabulary.head(512, 16384, 64),
     ]
     if mx.default_device().type == mx.gpu:
         chosen += [on_logits("token_stats", 256, 262144, variant) for variant in ("", "softcap")]

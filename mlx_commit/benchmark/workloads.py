@@ -24,6 +24,15 @@ FILTERS: dict[str, dict[str, Any]] = {
     "all filters": _EDITS | _TRUNCATION,
 }
 _OPTIONS = {"": {}, "softcap": {"softcap": 30.0, "temperature": 0.8}, **FILTERS}
+_REQUEST = {
+    "logit_bias": {token: token % 7 - 3.0 for token in range(3, 30000, 1000)},
+    "recent_ids": [token**2 % 9973 for token in range(64)] * 2,
+    "repetition_penalty": 1.3,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.25,
+}
+# The share of the vocabulary that a grammar allows: inside a string, and at a key or a number.
+GRAMMARS = {"request": 0.97, "request, half allowed": 0.5, "request, few allowed": 0.002}
 
 RULES = (
     mc.Threshold(),
@@ -45,6 +54,7 @@ class Workload:
     ours: Callable[[Any], Any]
     plain: Callable[[Any], Any]
     tolerance: float = 1e-5
+    sampling_error: float = 0  # a further, absolute tolerance
     random_outputs: int = 0  # this many leading outputs are draws, and cannot be compared
     reads_logits: bool = False
 
@@ -67,7 +77,8 @@ class Workload:
 
     def _close(self, a: mx.array, b: mx.array) -> bool:
         if a.shape == b.shape and mx.issubdtype(a.dtype, mx.floating):
-            return bool(mx.allclose(a, b, rtol=self.tolerance, atol=min(self.tolerance, 2e-3)))
+            atol = min(self.tolerance, 2e-3) + self.sampling_error
+            return bool(mx.allclose(a, b, rtol=self.tolerance, atol=atol))
         return bool(mx.array_equal(a, b))
 
 
@@ -186,6 +197,11 @@ CANVAS_OPS: dict[str, tuple[_CanvasOp, _CanvasOp]] = {
     **{type(rule).__name__: _rule(rule) for rule in RULES},
 }
 
+
+def _ids(logits: mx.array) -> mx.array:
+    return mx.full(logits.shape[:-1], 7)
+
+
 # Ours, of logits and a key, then the baseline's, of scores and a key.
 LOGIT_OPS: dict[str, tuple[Callable[..., Any], Callable[[mx.array, mx.array], Any]]] = {
     "token_stats": (mc.token_stats, baseline.token_stats),
@@ -198,6 +214,15 @@ LOGIT_OPS: dict[str, tuple[Callable[..., Any], Callable[[mx.array, mx.array], An
     "top_two_margin": (
         lambda logits, key, **options: mc.top_two_margin(logits, **options),
         lambda scores, key: baseline.top_two_margin(scores),
+    ),
+    # Only the log-probabilities are compared, since the baseline breaks ties in any way.
+    "top_tokens": (
+        lambda logits, key, **options: mc.top_tokens(logits, 20, **options).logprobs,
+        lambda scores, key: baseline.top_tokens(scores, 20),
+    ),
+    "token_logprobs": (
+        lambda logits, key, **options: mc.token_logprobs(logits, _ids(logits), **options),
+        lambda scores, key: baseline.token_logprobs(scores, _ids(scores)),
     ),
 }
 
@@ -216,9 +241,11 @@ def on_logits(
     dtype: mx.Dtype = mx.bfloat16,
     flat: bool = False,
 ) -> Workload:
-    """One of `LOGIT_OPS`. A `variant` is "softcap" or one of `FILTERS`."""
+    """One of `LOGIT_OPS`. A `variant` is "softcap", or one of `FILTERS` or of `GRAMMARS`."""
     ours, plain = LOGIT_OPS[op]
-    options = _OPTIONS[variant]
+    options = _OPTIONS.get(variant, _REQUEST)
+    if variant in GRAMMARS:
+        options = options | {"allowed": inputs.bitmask(vocab, GRAMMARS[variant])}
     precision = "" if dtype == mx.bfloat16 else str(dtype).removeprefix("mlx.core.")
     return Workload(
         ", ".join(filter(None, [op, variant, precision, "flat" if flat else ""])),

@@ -95,7 +95,7 @@ _PICKS = (
 )
 # Each thread keeps its positions together, so that a row which several of them pick is read once.
 _SUMMING = Work(
-    Unit.POSITION, Threads.PER_FOUR_COLUMNS, grain=1 << 12, across="sums", scratch=4, shares=1
+    Unit.POSITION, Threads.PER_FOUR_COLUMNS, grain=1 << 12, across="sums", scratch=16, shares=1
 )
 
 SUM_ROWS = Kernel(

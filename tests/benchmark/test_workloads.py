@@ -3,14 +3,24 @@ import dataclasses
 import mlx.core as mx
 import pytest
 
-from mlx_commit.benchmark import inputs
-from mlx_commit.benchmark.workloads import CANVAS_OPS, FILTERS, LOGIT_OPS, on_canvas, on_logits
+from mlx_commit.benchmark import inputs, vocabulary
+from mlx_commit.benchmark.workloads import (
+    CANVAS_OPS,
+    FILTERS,
+    GRAMMARS,
+    LOGIT_OPS,
+    on_canvas,
+    on_logits,
+)
 
 WORKLOADS = [
     *(on_canvas(op, 16, 64) for op in CANVAS_OPS),
     *(on_logits(op, 3, 1000, variant) for op in LOGIT_OPS for variant in ("", "softcap")),
     *(on_logits("token_stats", 3, 1000, name, flat=flat) for name in FILTERS for flat in (0, 1)),
     on_logits("token_stats", 9, 1000, dtype=mx.float32),
+    *(on_logits("token_stats", 3, 32768, name, flat=True) for name in GRAMMARS),
+    *(vocabulary.embedding(3, 20000, 8, sure=sure) for sure in (False, True)),
+    vocabulary.head(300, 1100, 8),
 ]
 
 

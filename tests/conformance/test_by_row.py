@@ -77,7 +77,7 @@ def test_a_mixed_batch_is_right_and_is_its_rows_alone(backend):
         part = slice(row, row + 1)
         own = type(stats)(*rows(stats, part))
         assert_describes(own, expected_for(logits[part], **options))
-        assert_same(own, token_stats(logits[part], key=keys[part], **options), atol=2e-6, rtol=2e-6)
+        assert_same(own, token_stats(logits[part], key=keys[part], **options))
 
 
 @pytest.mark.parametrize("op", [token_probabilities, top_two_margin])
@@ -138,7 +138,12 @@ def test_score_unfiltered_draws_from_what_is_left_and_reports_the_whole(
 POLICIES = [
     CommitPolicy(),
     CommitPolicy(failure_budget=0.6, stop_token_ids=[106], max_ponder_steps=1),
-    CommitPolicy(stagnation_threshold=1, min_progress=0.0503, stop_token_ids=(1, 106, 50, 51)),
+    CommitPolicy(
+        stagnation_threshold=1,
+        min_progress=0.0503,
+        stop_token_ids=(1, 106, 50, 51),
+        progress_resets_stagnation=True,
+    ),
     CommitPolicy(top_k=5, min_p=0.1, eps=1e-3, entropy_weight=0.3, max_ponder_steps=None),
     CommitPolicy(confidence_power=0.5, target_confidence=0.7, jump_failure_budget=0.4),
 ]

@@ -1,5 +1,7 @@
 """``commit_step`` against the failure rates, selection and reasons that it fuses."""
 
+import dataclasses
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -49,6 +51,7 @@ def checked_step(stats, state, policy, **limits):
         np.array(limits.get("valid_mask", np.ones(shape, bool))) & usable,
     )
     settings = {name: getattr(policy, name) for name in (*LIMITS, "jump_failure_budget")}
+    settings["mk1"] = policy.progress_resets_stagnation
     expected = oracle.select(canvas, stop_token_id=policy.stop_token_ids, **settings)
 
     assert type(decision) is CommitDecision and type(following) is CommitState
@@ -141,3 +144,10 @@ def test_nothing_to_decide(shape):
     decision, state = commit_step(stats, CommitState.initial(*shape), POLICY)
     assert decision.commit_lengths.tolist() == decision.reasons.tolist() == [0] * shape[0]
     assert decision.commit_token_ids.shape == state.failure_rate.shape == shape
+
+
+def test_the_stagnation_rule_of_mk1():
+    stats, state, limits = random_step(150, 5)
+    older = dataclasses.replace(POLICY, progress_resets_stagnation=True)
+    decisions = [checked_step(stats, state, policy, **limits)[0] for policy in (POLICY, older)]
+    assert decisions[0].stagnation_steps.tolist() != decisions[1].stagnation_steps.tolist()

@@ -39,6 +39,7 @@ def statistics():
     around = [0, EDGE - 1, EDGE, EDGE + 1, VOCAB - 1]
     best = mx.argsort(-logits, axis=-1)[:, :8].astype(mx.int32)
     recent = mx.concatenate([best, mx.full((12, 2), -1), mx.full((12, 1), EDGE)], axis=1)
+    allowed = to_mlx(np.random.default_rng(0).integers(0, 2**32, (12, 40), np.uint32))
     temperatures = to_mlx([0.5, 0, 2, -1, NAN, 1e-4, 1, 0, 1, 100, 0, 1])
     return {
         "plain": (logits, {}),
@@ -56,6 +57,19 @@ def statistics():
         "min-p": (logits, {"min_p": 0.03, "temperature": 0.7, "suppress_ids": around}),
         "min-p-softcap": (logits[:4], {"min_p": 0.03, "softcap": 8.0}),
         "score-temperature": (logits, {"min_p": 0.03, "score_temperature": 2.0}),
+        "top-k": (logits, {"top_k": 5, "suppress_ids": around}),
+        "top-k-past-a-shard": (logits, {"top_k": 100, "min_p": 0.003, "softcap": 20.0}),
+        "awkward-top-k": (awkward, {"top_k": 2}),
+        "unfiltered": (logits, {"top_k": 3, "score_unfiltered": True}),
+        "request": (
+            logits,
+            {
+                "allowed": allowed,
+                "logit_bias": dict.fromkeys(around, 9.0),
+                "recent_ids": recent,
+                "frequency_penalty": 1.5,
+            },
+        ),
         "filters-off": (logits, {"top_k": 0, "top_p": 1.0}),
         "no-rows": (logits[:0], {}),
     }
@@ -72,9 +86,17 @@ def sampling():
         "plain": (to_mlx(row), {}),
         "twins": (to_mlx(twins), {}),
         "tempered": (to_mlx(row), {"temperature": 0.5, "softcap": 1.0, "score_temperature": 3.0}),
+        "top-k": (to_mlx(row), {"top_k": 2, "score_unfiltered": True}),
         "filtered": (to_mlx(row), {"min_p": 0.2, "suppress_ids": [EDGE]}),
     }
 
 
 def given_ids():
     return mx.array([0, EDGE - 1, EDGE, 1099, 1100, VOCAB - 1] * 2, mx.uint32)
+
+
+FILTERS_BY_ROW = {"top_k": [0, 3, 256, 257, -1, 9], "min_p": [0.1, 0, 0, 0, 0, 2]}
+
+
+def table():
+    return mx.random.normal((VOCAB, 32), key=mx.random.key(1))

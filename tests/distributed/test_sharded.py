@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_commit import TokenStats, token_stats
-from tests.conformance.arrays import assert_same, to_mlx
+from mlx_commit import TokenStats, TopTokens, token_stats
+from tests.conformance.arrays import assert_same, assert_values, to_mlx, to_numpy
 from tests.conformance.frequencies import assert_frequencies
 from tests.conformance.logits import (
     assert_describes,
@@ -19,6 +19,7 @@ from tests.conformance.logits import (
     expected_for,
     varied_logits,
 )
+from tests.conformance.test_logprobs import assert_leads
 
 from . import scenarios, traffic
 from .worker import LABELS, TIME_LIMIT
@@ -81,6 +82,7 @@ def results(request, ranks):
 def test_every_rank_gets_the_same_result(ranks, label):
     for other in ranks[1:]:
         np.testing.assert_equal(other[label], ranks[0][label])
+        np.testing.assert_equal(other[label, "other ops"], ranks[0][label, "other ops"])
 
 
 @pytest.mark.parametrize("name", scenarios.statistics())
@@ -92,6 +94,39 @@ def test_statistics_are_those_of_the_whole_vocabulary(results, name):
     assert_same(results[name][3:], token_stats(logits, **options)[3:], atol=2e-4, rtol=1e-6)
 
 
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize("name", scenarios.statistics())
+def test_top_tokens_and_embeddings_are_those_of_the_whole_vocabulary(ranks, label, name):
+    ids, logprobs, exact, weights = ranks[0][label, "other ops"][name]
+    logits, options = scenarios.statistics()[name]
+    expected = expected_for(
+        logits, **options | {"score_temperature": None, "score_unfiltered": False}
+    )
+    assert_leads(TopTokens(to_mlx(ids), to_mlx(logprobs)), expected)
+    p = expected.probabilities
+    assert_values(to_mlx(exact), p @ to_numpy(scenarios.table()), 1e-4)
+
+    assert (np.isnan(weights) == np.isnan(p)).all()
+    p, weights = p[expected.usable], weights[expected.usable]
+    np.testing.assert_allclose(weights[p > 1.001 / 30], p[p > 1.001 / 30], atol=2e-5)
+    assert (abs(np.cumsum(weights - p, axis=-1)) <= 0.5 / 30 + 1e-4).all()
+    assert ((weights > 0).sum(axis=-1) <= 30 + len(ranks)).all()
+
+
+def test_filters_by_row(results):
+    stats, logits = results["by-row"], varied_logits(scenarios.VOCAB)
+    for row in range(3):
+        options = {name: values[row] for name, values in scenarios.FILTERS_BY_ROW.items()}
+        own = TokenStats(*(x[row : row + 1] for x in stats))
+        assert_describes(own, expected_for(logits[row : row + 1], **options))
+    assert mx.isnan(stats.entropy[3:]).all()
+
+
+def test_a_sharded_head_in_chunks(results):
+    table = scenarios.table()
+    assert_describes(results["head"], expected_for(table[:300] / 4 @ table.T, top_k=9))
+
+
 def test_temperature_zero_is_greedy(results):
     assert_same(results["greedy"][:2], results["greedy"][2:4])
     stats, cold = results["row-temperatures"], mx.array([1, 7, 10])
@@ -101,7 +136,9 @@ def test_temperature_zero_is_greedy(results):
 @pytest.mark.parametrize("name", [*scenarios.sampling(), "seeded-apart"])
 def test_draws_follow_the_whole_distribution(results, name):
     row, options = scenarios.sampling()["twins" if name == "seeded-apart" else name]
-    drawn_from = expected_for(row[None], **options | {"score_temperature": None})
+    drawn_from = expected_for(
+        row[None], **options | {"score_temperature": None, "score_unfiltered": False}
+    )
     assert_frequencies(np.array(results[f"draws-{name}"].sampled_ids), drawn_from.probabilities[0])
 
 
@@ -130,8 +167,8 @@ def test_a_group_of_one_is_the_whole_vocabulary():
 
 
 @pytest.mark.only_on("fallback")
-@pytest.mark.parametrize(("name", "value"), [("top_k", 5), ("top_k", 1000), ("top_p", 0.9)])
-def test_filters_that_rank_the_vocabulary_are_refused_by_name(backend, name, value):
+@pytest.mark.parametrize(("name", "value"), [("top_k", 10**6), ("top_p", 0.9)])
+def test_filters_that_need_most_of_the_vocabulary_are_refused_by_name(backend, name, value):
     with pytest.raises(ValueError, match=rf"{name} .* group"):
         token_stats(mx.zeros((2, 100)), group=mx.distributed.init(), **{name: value})
     assert not backend.launches

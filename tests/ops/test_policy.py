@@ -27,6 +27,7 @@ def test_defaults():
         "min_progress": 0.005,
         "max_ponder_steps": 64,
         "stop_token_ids": (),
+        "progress_resets_stagnation": False,
     }
 
 
@@ -43,6 +44,7 @@ def test_a_policy_is_frozen_and_hashable_whatever_it_was_made_from():
     [
         ("failure_budget", [0, -1, np.nan, np.inf, "0.2", None, True]),
         ("jump_failure_budget", [0, np.nan]),
+        ("progress_resets_stagnation", [1, "false", None]),
         ("stagnation_threshold", [-1, 1.5, None]),
         ("min_progress", [-0.1, np.nan]),
         ("max_ponder_steps", [-1, 2.5]),
@@ -107,3 +109,11 @@ def test_a_bad_file_is_refused_with_its_path_and_the_cause(path, content, compla
 def test_a_missing_file(path):
     with pytest.raises(FileNotFoundError):
         CommitPolicy.load(path)
+
+
+@pytest.mark.parametrize("mk1", [False, True])
+def test_the_mk1_rule_is_written_only_where_it_is_on(path, mk1):
+    policy = CommitPolicy(progress_resets_stagnation=mk1)
+    policy.save(path)
+    assert CommitPolicy.load(path) == policy
+    assert ("progress_resets_stagnation" in path.read_text()) == mk1

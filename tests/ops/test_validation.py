@@ -66,12 +66,24 @@ def refused(backend):
     return expect
 
 
-@pytest.mark.parametrize("op", [token_stats, token_probabilities, top_two_margin])
+ARGUMENTS = {
+    "token_stats": {},
+    "token_probabilities": {},
+    "top_two_margin": {},
+    "top_tokens": {"n": 2},
+    "token_logprobs": {"token_ids": mx.zeros((2, 3), mx.int32)},
+    "expected_embedding": {"table": mx.ones((10, 4)), "resolution": 3},
+    "head_stats": {"head": mx.eye(10)},
+    "verify_drafts": {"draft_ids": mx.zeros((2, 2), mx.int32)},
+}
+
+
+@pytest.mark.parametrize("op", ARGUMENTS)
 @pytest.mark.parametrize("name", SHARED_OPTIONS)
 def test_options_of_logits(refused, op, name):
     for value in SHARED_OPTIONS[name]:
         with refused(name):
-            op(LOGITS, **FILTERS | {name: value})
+            getattr(mlx_commit, op)(LOGITS, **ARGUMENTS[op] | FILTERS | {name: value})
 
 
 @pytest.mark.parametrize("name", STATS_OPTIONS)
@@ -86,6 +98,37 @@ def test_logits(refused, op):
     for logits in (mx.array(1.0), mx.zeros((2, 0)), mx.zeros(3, mx.int32), np.zeros(3), [1.0]):
         with refused("logits"):
             op(logits)
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "values"),
+    [
+        ("top_tokens", "n", [-1, 2.0, None, 2**31]),
+        ("token_logprobs", "token_ids", [mx.zeros((2, 3)), mx.zeros(2, mx.int32), [[0] * 3] * 2]),
+        (
+            "expected_embedding",
+            "table",
+            [mx.ones((9, 4)), mx.ones(10), mx.ones((10, 4), mx.uint32), np.ones((10, 4))],
+        ),
+        ("expected_embedding", "resolution", [0, 2.5, True]),
+        ("head_stats", "head", [mx.ones((10, 4)), mx.ones(10), None]),
+        (
+            "verify_drafts",
+            "draft_ids",
+            [mx.zeros((2, 3), mx.int32), mx.zeros((2, 2)), [[0, 0]] * 2],
+        ),
+        (
+            "verify_drafts",
+            "draft_logits",
+            [LOGITS, mx.zeros((2, 2, 9)), mx.zeros((2, 2, 10), mx.int32)],
+        ),
+        ("verify_drafts", "stop_token_ids", ["</s>", mx.zeros((3, 1), mx.int32)]),
+    ],
+)
+def test_the_arguments_that_one_op_has(refused, op, name, values):
+    for value in values:
+        with refused(name):
+            getattr(mlx_commit, op)(LOGITS, **ARGUMENTS[op] | FILTERS | {name: value})
 
 
 def test_dtype_of_probabilities(refused):
