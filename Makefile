@@ -10,6 +10,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 EXTRAS := $(BACKEND),models,test,dev
 BUILT := $(VENV)/.built-$(BACKEND)
+MAC := $(VENV)/mac
 CONSTRAINTS := tools/constraints.txt
 MLX_VERSION := $(shell sed -n 's/^mlx==//p' $(CONSTRAINTS))
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
@@ -27,7 +28,7 @@ WITH_BLAS := $(if $(OPENBLAS),LD_PRELOAD="$(strip $(OPENBLAS) $(LD_PRELOAD))")
 BENCH := $(WITH_BLAS) $(BIN)/python -m pytest bench -q --benchmark-columns=median,iqr,rounds \
 	--benchmark-sort=mean --benchmark-name=short
 
-.PHONY: setup setup-nvrtc demo test test-install bench bench-targets lint generate format
+.PHONY: setup setup-nvrtc demo test test-install check-mac bench bench-targets lint generate format
 
 setup: $(BUILT)
 
@@ -47,6 +48,10 @@ test: setup
 
 test-install: setup
 	$(WITH_BLAS) $(BIN)/python -m pytest tests/install/scenarios.py $(ARGS)
+
+# On Linux: builds the native modules for macOS arm64, and checks their symbols.
+check-mac: setup $(MAC)/.installed
+	PYTHONPATH=$(MAC)/tools $(BIN)/python tools/check_mac_build.py $(MAC)/wheel/mlx $(MAC)/build
 
 bench: setup
 	$(BENCH) $(ARGS)
@@ -74,6 +79,13 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
 		sys.exit("Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
+
+# ziglang is clang with macOS's headers, and lief reads what it links.
+$(MAC)/.installed: $(CONSTRAINTS) | $(BIN)/pip
+	$(PIP_INSTALL) --upgrade --no-compile --target $(MAC)/tools "ziglang==0.17.*" "lief==1.*"
+	$(PIP_INSTALL) --upgrade --no-compile --no-deps --target $(MAC)/wheel \
+		--platform macosx_14_0_arm64 mlx-metal==$(MLX_VERSION)
+	@touch $@
 
 $(BUILT): $(BUILD_INPUTS) | $(BIN)/pip
 	@echo "Installing into $(VENV) and building the native modules. The first time takes minutes."
