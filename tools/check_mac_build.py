@@ -59,7 +59,7 @@ def read_symbols(path: Path) -> Symbols:
     return Symbols(
         {symbol.name for symbol in binary.exported_symbols},
         {library.name for library in binary.libraries},
-        {symbol.name for symbol in binary.imported_symbols if symbol.library is None},
+        {bound.symbol.name for bound in binary.bindings if not bound.has_library},
     )
 
 
@@ -125,7 +125,9 @@ def main() -> int:
     )
     modules = build(args.mlx, args.folder)
     found = [fault for name, path in modules.items() for fault in faults(name, read_symbols(path))]
-    print("\n".join(found) or f"{' and '.join(modules)} link for macOS arm64, with no symbol missing.")
+    print(
+        "\n".join(found) or f"{' and '.join(modules)} link for macOS arm64, with no symbol missing."
+    )
     return 1 if found else 0
 
 

@@ -28,7 +28,9 @@ def summary() -> str:
     facts = describe()
     device = facts["device"]
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    size = device.get("memory_size") or device.get("total_memory")
+    memory = f", {size / 2**30:.0f} GiB" if size else ""
     return (
-        f"{versions} on {device.get('device_name', 'an unnamed device')} ({device['type']}), "
-        f"{facts['cores']} CPU cores, {facts['system']}"
+        f"{versions} on {device.get('device_name', 'an unnamed device')} "
+        f"({device['type']}{memory}), {facts['cores']} CPU cores, {facts['system']}"
     )

@@ -9,8 +9,11 @@ import mlx.core as mx
 from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.gpu import THREADGROUP_SIZES, GpuBackend
 from mlx_commit.benchmark import vocabulary
-from mlx_commit.benchmark.timing import Call, median_seconds, peak_bytes
+from mlx_commit.benchmark.timing import Call, median_seconds, peak_bytes, seconds_once
 from mlx_commit.benchmark.workloads import Workload, arrays_in, on_canvas, on_logits
+
+_POSITIONS = 32
+_COMPILING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -32,24 +35,42 @@ class Measurement:
         return f"{self.name}, {self.shape[0]} x {self.shape[1]}"
 
 
-def workloads() -> list[Workload]:
+def workloads(positions: int = _POSITIONS) -> list[Workload]:
     """For the default device. On a CPU the baselines would take minutes over a full canvas."""
+    wide = partial(on_logits, rows=positions, vocab=262144)
     chosen = [
         on_canvas("drop-in ops chained", 1, 256),
-        *(on_canvas("commit_step", *shape) for shape in [(1, 256), (64, 256), (256, 1024)]),
+        on_canvas("commit_step", 1, 256),
+        on_canvas("commit_step", 2 * positions, 256),
+        on_canvas("commit_step", 8 * positions, 1024),
         on_canvas("EntropyBound", 1, 256),
-        *(on_logits("token_stats", 32, vocab) for vocab in (131072, 157184, 262144)),
-        *(on_logits("token_stats", 32, 262144, variant) for variant in ("softcap", "all filters")),
-        on_logits("token_probabilities", 32, 262144),
-        *(on_logits(op, 32, 262144) for op in ("top_two_margin", "top_tokens", "token_logprobs")),
-        on_logits("token_stats", 32, 262144, "request"),
+        *(wide("token_stats", vocab=vocab) for vocab in (131072, 157184, 262144)),
+        *(wide("token_stats", variant=variant) for variant in ("softcap", "all filters")),
+        *map(wide, ("token_probabilities", "top_two_margin", "top_tokens", "token_logprobs")),
+        wide("token_stats", variant="request"),
         # Narrower than a real table, which would take 3 GB.
-        vocabulary.embedding(32, 262144, 64),
-        vocabulary.head(512, 16384, 64),
+        vocabulary.embedding(positions, 262144, 64),
+        vocabulary.head(16 * positions, 16384, 64),
     ]
     if mx.default_device().type == mx.gpu:
-        chosen += [on_logits("token_stats", 256, 262144, variant) for variant in ("", "softcap")]
+        chosen += [wide("token_stats", rows=8 * positions, variant=x) for x in ("", "softcap")]
     return chosen
+
+
+def fitted(place: int, seconds: float) -> Workload:
+    """`workloads()[place]`, halved until its eager baseline should run twice in `seconds`."""
+    smallest, positions = workloads(1)[place], _POSITIONS
+    baseline = partial(smallest.plain, smallest.make_input())
+    each = min(seconds_once(baseline) for _ in range(2))
+    while positions > 1 and 2 * positions * each > seconds:
+        positions //= 2
+    return workloads(positions)[place]
+
+
+def time_limit(rows: int, backend: str, seconds: float) -> float:
+    """How long a run of so many rows may take, with their inputs, checks and compilation."""
+    contenders = 3 + len(THREADGROUP_SIZES) * isinstance(BACKENDS.get(backend), GpuBackend)
+    return _COMPILING_SECONDS + rows * (contenders + 2) * seconds
 
 
 def measure(workload: Workload, backend: str, seconds: float) -> Measurement:
@@ -63,7 +84,7 @@ def measure(workload: Workload, backend: str, seconds: float) -> Measurement:
 
     peaks = peak_bytes(calls["ours"]), peak_bytes(calls["eager"])
     mx.eval(calls["compiled"]())
-    times = median_seconds(calls, seconds, warm_up=False)
+    times = median_seconds(calls, seconds, warm_up=False, patience=1)
     traffic = sum(array.nbytes for array in arrays_in([data, calls["ours"]()]))
     return Measurement(
         workload.name,
@@ -74,7 +95,7 @@ def measure(workload: Workload, backend: str, seconds: float) -> Measurement:
         times["compiled"],
         *peaks,
         traffic / times["ours"] if workload.reads_logits else None,
-        median_seconds(by_size, seconds),
+        median_seconds(by_size, seconds, patience=1),
     )
 
 

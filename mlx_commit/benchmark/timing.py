@@ -18,7 +18,6 @@ Call: TypeAlias = Callable[[], Any]
 Name = TypeVar("Name")
 
 _TURNS = 5
-_SLOW_CALL_PATIENCE = 4
 _BANDWIDTH_BYTES = {mx.cpu: 128 << 20, mx.gpu: 512 << 20}
 
 
@@ -39,11 +38,12 @@ def seconds_once(call: Call) -> float:
 
 
 def median_seconds(
-    calls: Mapping[Name, Call], seconds: float = 0.3, *, warm_up: bool = True
+    calls: Mapping[Name, Call], seconds: float = 0.3, *, warm_up: bool = True, patience: float = 4
 ) -> dict[Name, float]:
     """Give each call about `seconds`, in turns, so that drift in the machine hits all alike.
 
-    A call slower than that runs a few times, or once. Leave out `warm_up` if they have just run.
+    A slow call runs at least once, and gets no new turn after `patience` times `seconds`. Leave out
+    `warm_up` if they have just run.
     """
     if warm_up:
         for call in calls.values():
@@ -51,7 +51,7 @@ def median_seconds(
     samples: dict[Name, list[float]] = defaultdict(list)
     for _ in range(_TURNS):
         for name, call in calls.items():
-            if sum(samples[name]) > _SLOW_CALL_PATIENCE * seconds:
+            if sum(samples[name]) > patience * seconds:
                 continue
             end = time.perf_counter() + seconds / _TURNS
             samples[name].append(seconds_once(call))

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from unittest import mock
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.gpu import THREADGROUP_SIZES
 from mlx_commit.benchmark import survey, timing
 from mlx_commit.benchmark.workloads import on_canvas, on_logits
+from mlx_commit.cli import doctor
 from tests.cli.running import run
 from tests.gpu.simulated import simulated_metal
 
@@ -21,7 +23,7 @@ def bench(capsys, monkeypatch):
     monkeypatch.setattr(mx, "compile", lambda function: function)
 
     def command(*arguments, workloads=(RULE, STATS)):
-        monkeypatch.setattr(survey, "workloads", lambda: workloads)
+        monkeypatch.setattr(survey, "workloads", lambda *_: workloads)
         return run(capsys, "bench", "--seconds", "0.001", *arguments)
 
     return command
@@ -46,6 +48,37 @@ def test_table_and_plot(bench, tmp_path):
     assert status == 0
     assert "GB/s" in out and "token_stats, 2 x 1000" in out and "Threshold" not in out
     assert "token_stats, 2 x 1000" in (tmp_path / "times.svg").read_text()
+
+
+def test_markdown_names_the_machine_and_its_self_checks(bench):
+    status, out, _ = bench("--markdown", "--backend", "cpu")
+    assert status == 0 and f"MLX {mx.__version__}" in out
+    assert re.search(r"^\| cpu \| (\d+) of \1 \|$", out, re.MULTILINE)
+    table = out.strip().split("\n\n")[-1].splitlines()
+    assert [line.count("|") for line in table] == [9] * 4
+    assert table[-1].startswith("| token_stats, 2 x 1000 |")
+
+
+def test_markdown_reports_a_failed_self_check_as_text(bench, monkeypatch):
+    checks = {"metal": {"commit_step": "<b>a|b</b>\n_c_\x1b", "token_stats": None}}
+    monkeypatch.setattr(doctor, "examine", lambda: {"self_checks": checks})
+    status, out, _ = bench("--markdown")
+    assert status == 1 and "| metal | 1 of 2 |" in out
+    assert r"commit_step: \<b\>a\|b\</b\> \_c\_\\x1b" in out
+
+
+@pytest.mark.parametrize(("each", "rows"), [(0.001, 32), (0.01, 4), (1, 1)])
+def test_an_input_shrinks_until_its_baseline_fits(monkeypatch, each, rows):
+    monkeypatch.setattr(survey, "workloads", lambda rows: [on_logits("token_stats", rows, 64)])
+    monkeypatch.setattr(survey, "seconds_once", lambda _: each)
+    assert survey.fitted(0, 0.1).shape == (rows, 64)
+
+
+def test_rows_past_the_time_limit_are_named_and_not_run(bench, monkeypatch):
+    monkeypatch.setattr(survey, "time_limit", lambda *_: 0)
+    report = bench("--json").json()
+    assert [row["name"] for row in report["results"]] == [RULE.name]
+    assert report["skipped"] == [str(STATS)] and str(STATS) in bench().out
 
 
 def test_a_wrong_answer_fails(bench):
@@ -81,6 +114,12 @@ def test_a_gpu_compares_threadgroup_sizes(bench):
         (["--only", "nothing"], "Threshold; token_stats"),
         (["--seconds", "nan"], "--seconds"),
         (["--seconds", "0"], "--seconds"),
+        (["--json", "--markdown"], "not allowed"),
+        (["--whole-step"], "cannot shorten"),
+        (["--model", "x", "--only", "step"], "for the ops"),
+        (["--model", "x", "--prompt", " "], "--prompt is empty"),
+        (["--model", ""], "name is empty"),
+        (["--max-tokens", "4"], "need --model"),
         (["--plot", "times.txt"], ".png"),
         (["--plot", "no/such/folder/times.png"], "no folder"),
     ],

@@ -1,0 +1,147 @@
+"""Generation with a real model through its host, patched and not. Needs the ``models`` extra."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_commit import patch
+from mlx_commit.integrations import hub
+from mlx_commit.integrations.patching.parts import DIFFUSION_MODELS
+
+TEMPERATURE, TOP_P = 0.8, 0.9
+_ROUNDS = 3
+_WARM_UP_TOKENS = 2
+
+# Takes the most tokens and whether to sample, and yields the host's own responses.
+Stream = Callable[[int, bool], Generator[Any, None, None]]
+Side = Callable[[], AbstractContextManager[Any]]
+
+
+class Host(NamedTuple):
+    """A library with a model and a prompt loaded, and the ways to run it."""
+
+    name: str
+    stream: Stream
+    sides: dict[str, Side]
+
+
+@dataclass(frozen=True)
+class Speed:
+    side: str
+    sampled: bool
+    tokens: int
+    tokens_per_second: float
+    peak_bytes: int  # The weights included.
+    text: str
+    agrees: bool | None  # With the unpatched text. None for that text itself, and when sampled.
+
+
+class _Generation(NamedTuple):
+    text: str
+    tokens: int
+    seconds: float
+    peak_bytes: int
+
+
+def load(name: str, prompt: str, *, trust_remote_code: bool = False) -> Host:
+    """mlx-vlm runs diffusion and vision models, and mlx-lm the others."""
+    config = hub.read_config(name)
+    if config["model_type"] not in DIFFUSION_MODELS:
+        hub.require_kind(name, "causal", "diffusion")
+        if not config.get("vision_config"):
+            return _load_with_mlx_lm(name, prompt, trust_remote_code)
+    return _load_with_mlx_vlm(name, prompt, trust_remote_code, config["model_type"])
+
+
+def measure(host: Host, max_tokens: int, seconds: float | None = None) -> list[Speed]:
+    """Each side greedy and sampled, in turns. `seconds` shortens the text to what fits in it."""
+    cases = [(side, sampled) for sampled in (False, True) for side in host.sides]
+
+    def generate(side: str, sampled: bool, tokens: int, limit: float = math.inf) -> _Generation:
+        with host.sides[side]():
+            return _generate(host.stream, tokens, sampled, limit)
+
+    for case in cases:
+        generate(*case, _WARM_UP_TOKENS)
+    rounds = _ROUNDS
+    if seconds is not None:
+        trial = generate(*cases[0], max_tokens, seconds / _ROUNDS)
+        max_tokens = max(trial.tokens, 1)
+        rounds = min(math.ceil(seconds / trial.seconds), _ROUNDS)
+    runs: dict[tuple[str, bool], list[_Generation]] = {case: [] for case in cases}
+    for case in cases * rounds:
+        runs[case].append(generate(*case, max_tokens))
+
+    reference = runs[cases[0]][0].text
+    return [
+        Speed(
+            side,
+            sampled,
+            found[0].tokens,
+            statistics.median(run.tokens / run.seconds for run in found),
+            max(run.peak_bytes for run in found),
+            found[0].text,
+            None if sampled or side == "unpatched" else found[0].text == reference,
+        )
+        for (side, sampled), found in runs.items()
+    ]
+
+
+def _generate(stream: Stream, max_tokens: int, sampled: bool, limit: float) -> _Generation:
+    mx.random.seed(0)  # Even a greedy diffusion model starts from noise.
+    mx.synchronize()
+    mx.reset_peak_memory()
+    text, tokens, start = "", 0, time.perf_counter()
+    with closing(stream(max_tokens, sampled)) as responses:
+        for response in responses:
+            text += response.text
+            tokens = response.generation_tokens
+            if tokens and time.perf_counter() - start > limit:
+                break
+    return _Generation(text, tokens, time.perf_counter() - start, mx.get_peak_memory())
+
+
+def _load_with_mlx_lm(name: str, prompt: str, trust_remote_code: bool) -> Host:
+    from mlx_lm import sample_utils, stream_generate
+
+    from mlx_commit.integrations.causal import load_causal
+
+    lm = load_causal(name, trust_remote_code=trust_remote_code)
+    token_ids = list(lm.encode(prompt))
+
+    def stream(max_tokens: int, sampled: bool) -> Generator[Any, None, None]:
+        sampler = sample_utils.make_sampler(*((TEMPERATURE, TOP_P) if sampled else ()))
+        yield from stream_generate(lm.module, lm.tokenizer, token_ids, max_tokens, sampler=sampler)
+
+    return Host("mlx-lm", stream, {"unpatched": nullcontext, "patched": partial(patch, "mlx_lm")})
+
+
+def _load_with_mlx_vlm(name: str, prompt: str, trust_remote_code: bool, model_type: str) -> Host:
+    import mlx_vlm
+
+    folder = hub.model_folder(name, trust_remote_code=trust_remote_code)
+    with hub.loading(name):
+        model, processor = mlx_vlm.load(str(folder), lazy=True, trust_remote_code=trust_remote_code)
+        hub.prepare_weights(model)
+        text = mlx_vlm.apply_chat_template(processor, model.config, prompt)
+    # Nemotron can also write one token at a time, and does unless told otherwise.
+    mode = {"generation_mode": "diffusion"} if model_type == "nemotron_labs_diffusion" else {}
+
+    def stream(max_tokens: int, sampled: bool) -> Generator[Any, None, None]:
+        options = {"temperature": TEMPERATURE, "top_p": TOP_P} if sampled else {"temperature": 0.0}
+        yield from mlx_vlm.stream_generate(
+            model, processor, text, max_tokens=max_tokens, **options, **mode
+        )
+
+    part = model_type if model_type in DIFFUSION_MODELS else "mlx_vlm.sampling"
+    sides: dict[str, Side] = {"unpatched": nullcontext, "patched": partial(patch, part)}
+    if model_type == "diffusion_gemma":
+        sides["patched, sparse"] = partial(patch, part, self_conditioning="sparse")
+    return Host("mlx-vlm", stream, sides)
