@@ -36,6 +36,7 @@ from .ops.selection import (
 )
 from .ops.stats import TokenStats, token_probabilities, token_stats, top_two_margin
 from .ops.step import CommitDecision, CommitState, commit_step
+from .ops.warming import warm_up
 
 if TYPE_CHECKING:
     from .integrations.vlm_patch import patch
@@ -97,4 +98,5 @@ __all__ = [
     "top_two_margin",
     "use_backend",
     "verify_drafts",
+    "warm_up",
 ]

@@ -13,13 +13,13 @@ struct Confidence { float floor; float ceiling; float entropy_weight; float powe
 struct Selection { float failure_budget; float jump_budget; float min_progress; int stagnation_threshold; int max_ponder_steps; int progress_resets; };
 struct Policy { Confidence confidence; Selection selection; };
 struct Edits { int vocab; float repetition_penalty; float presence_penalty; float frequency_penalty; };
-struct Scaling { int vocab; float temperature; float softcap; };
-struct Filters { int vocab; float temperature; float softcap; int top_k; float top_p; float min_p; };
-struct Drawing { int vocab; float temperature; float softcap; int first_position; };
-struct Rounding { int vocab; float temperature; float softcap; int output_type; };
-struct Leaders { int vocab; float temperature; float softcap; int count; };
-struct Picking { int vocab; float temperature; float softcap; int resolution; };
-struct Redrawing { int vocab; float temperature; float softcap; int attempts; };
+struct Scaling { int vocab; float temperature; float softcap; float min_p; };
+struct Filters { int vocab; float temperature; float softcap; float min_p; int top_k; float top_p; };
+struct Drawing { int vocab; float temperature; float softcap; float min_p; int first_position; };
+struct Rounding { int vocab; float temperature; float softcap; float min_p; int output_type; };
+struct Leaders { int vocab; float temperature; float softcap; float min_p; int count; };
+struct Picking { int vocab; float temperature; float softcap; float min_p; int resolution; };
+struct Redrawing { int vocab; float temperature; float softcap; float min_p; int attempts; };
 struct Packing { int bits; int group_size; };
 struct Acceptance { int ranking; int ascending; int strict; int at_least_one; float threshold; float factor; int count; };
 
@@ -165,22 +165,22 @@ void mark_tokens(const MarkTokensCall& call);
 struct FindCutoffCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
-  const Operand allowed{inputs[2], kRun, units};
-  const Operand suppressed{inputs[3], kRun, units};
-  const Operand adjusted{inputs[4], kRun, units};
-  const Operand adjusted_ids{inputs[5], kRun, units};
-  const Operand adjustments{inputs[6], kRun, units};
-  const Operand top_k{inputs[7], kRun, units};
-  const Operand top_p{inputs[8], kRun, units};
-  const Operand min_p{inputs[9], kRun, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand top_k{inputs[8], kRun, units};
+  const Operand top_p{inputs[9], kRun, units};
   const Operand least_kept{outputs[0], kPosition, units};
   const Operand unfiltered{outputs[1], kPosition, units};
   Filters settings(int64_t unit) const {
     auto settings = load<Filters>(record);
     temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
     top_k.apply_to(settings.top_k, unit);
     top_p.apply_to(settings.top_p, unit);
-    min_p.apply_to(settings.min_p, unit);
     return settings;
   }
 };
@@ -189,14 +189,15 @@ void find_cutoff(const FindCutoffCall& call);
 struct TokenStatsCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
-  const Operand allowed{inputs[2], kRun, units};
-  const Operand suppressed{inputs[3], kRun, units};
-  const Operand adjusted{inputs[4], kRun, units};
-  const Operand adjusted_ids{inputs[5], kRun, units};
-  const Operand adjustments{inputs[6], kRun, units};
-  const Operand cutoff{inputs[7], kPosition, units};
-  const Operand keys{inputs[8], kRun, units};
-  const Operand token_ids{inputs[9], kPosition, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
+  const Operand keys{inputs[9], kRun, units};
+  const Operand token_ids{inputs[10], kPosition, units};
   const Operand sampled_ids{outputs[0], kPosition, units};
   const Operand sampled_confidence{outputs[1], kPosition, units};
   const Operand greedy_ids{outputs[2], kPosition, units};
@@ -207,6 +208,7 @@ struct TokenStatsCall : Task {
   Drawing settings(int64_t unit) const {
     auto settings = load<Drawing>(record);
     temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
     return settings;
   }
 };
@@ -215,16 +217,18 @@ void token_stats(const TokenStatsCall& call);
 struct TokenProbabilitiesCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
-  const Operand allowed{inputs[2], kRun, units};
-  const Operand suppressed{inputs[3], kRun, units};
-  const Operand adjusted{inputs[4], kRun, units};
-  const Operand adjusted_ids{inputs[5], kRun, units};
-  const Operand adjustments{inputs[6], kRun, units};
-  const Operand cutoff{inputs[7], kPosition, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
   const Operand probabilities{outputs[0], kPosition, units};
   Rounding settings(int64_t unit) const {
     auto settings = load<Rounding>(record);
     temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
     return settings;
   }
 };
@@ -233,16 +237,18 @@ void token_probabilities(const TokenProbabilitiesCall& call);
 struct TopTwoMarginCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
-  const Operand allowed{inputs[2], kRun, units};
-  const Operand suppressed{inputs[3], kRun, units};
-  const Operand adjusted{inputs[4], kRun, units};
-  const Operand adjusted_ids{inputs[5], kRun, units};
-  const Operand adjustments{inputs[6], kRun, units};
-  const Operand cutoff{inputs[7], kPosition, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
   const Operand margin{outputs[0], kPosition, units};
   Scaling settings(int64_t unit) const {
     auto settings = load<Scaling>(record);
     temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
     return settings;
   }
 };
@@ -251,18 +257,20 @@ void top_two_margin(const TopTwoMarginCall& call);
 struct TopTokensCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
-  const Operand allowed{inputs[2], kRun, units};
-  const Operand suppressed{inputs[3], kRun, units};
-  const Operand adjusted{inputs[4], kRun, units};
-  const Operand adjusted_ids{inputs[5], kRun, units};
-  const Operand adjustments{inputs[6], kRun, units};
-  const Operand cutoff{inputs[7], kPosition, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
   const Operand ids{outputs[0], kPosition, units};
   const Operand logprobs{outputs[1], kPosition, units};
   const Operand leading_logits{outputs[2], kPosition, units};
   Leaders settings(int64_t unit) const {
     auto settings = load<Leaders>(record);
     temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
     return settings;
   }
 };
@@ -271,17 +279,19 @@ void top_tokens(const TopTokensCall& call);
 struct TokenLogprobsCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
-  const Operand allowed{inputs[2], kRun, units};
-  const Operand suppressed{inputs[3], kRun, units};
-  const Operand adjusted{inputs[4], kRun, units};
-  const Operand adjusted_ids{inputs[5], kRun, units};
-  const Operand adjustments{inputs[6], kRun, units};
-  const Operand cutoff{inputs[7], kPosition, units};
-  const Operand token_ids{inputs[8], kPosition, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
+  const Operand token_ids{inputs[9], kPosition, units};
   const Operand logprobs{outputs[0], kPosition, units};
   Scaling settings(int64_t unit) const {
     auto settings = load<Scaling>(record);
     temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
     return settings;
   }
 };
@@ -290,19 +300,21 @@ void token_logprobs(const TokenLogprobsCall& call);
 struct PickTokensCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
-  const Operand allowed{inputs[2], kRun, units};
-  const Operand suppressed{inputs[3], kRun, units};
-  const Operand adjusted{inputs[4], kRun, units};
-  const Operand adjusted_ids{inputs[5], kRun, units};
-  const Operand adjustments{inputs[6], kRun, units};
-  const Operand cutoff{inputs[7], kPosition, units};
-  const Operand share{inputs[8], kPosition, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
+  const Operand share{inputs[9], kPosition, units};
   const Operand ids{outputs[0], kPosition, units};
   const Operand weights{outputs[1], kPosition, units};
   const Operand counts{outputs[2], kPosition, units};
   Picking settings(int64_t unit) const {
     auto settings = load<Picking>(record);
     temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
     return settings;
   }
 };
@@ -339,22 +351,24 @@ void sum_quantized_rows(const SumQuantizedRowsCall& call);
 struct SettleDraftsCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
-  const Operand allowed{inputs[2], kRun, units};
-  const Operand suppressed{inputs[3], kRun, units};
-  const Operand adjusted{inputs[4], kRun, units};
-  const Operand adjusted_ids{inputs[5], kRun, units};
-  const Operand adjustments{inputs[6], kRun, units};
-  const Operand cutoff{inputs[7], kPosition, units};
-  const Operand keys{inputs[8], kRun, units};
-  const Operand draft_ids{inputs[9], kRow, units};
-  const Operand draft_logits{inputs[10], kRow, units};
-  const Operand draft_peak{inputs[11], kRow, units};
-  const Operand draft_confidence{inputs[12], kRow, units};
-  const Operand draft_cutoff{inputs[13], kRow, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
+  const Operand keys{inputs[9], kRun, units};
+  const Operand draft_ids{inputs[10], kRow, units};
+  const Operand draft_logits{inputs[11], kRow, units};
+  const Operand draft_peak{inputs[12], kRow, units};
+  const Operand draft_confidence{inputs[13], kRow, units};
+  const Operand draft_cutoff{inputs[14], kRow, units};
   const Operand token_ids{outputs[0], kPosition, units};
   Redrawing settings(int64_t unit) const {
     auto settings = load<Redrawing>(record);
     temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
     return settings;
   }
 };
@@ -435,7 +449,7 @@ void accept_draft(const AcceptDraftCall& call);
   {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16}, \
   {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1}, \
   {.name = "sum_quantized_rows", .run = [](const Task& task) { sum_quantized_rows({task}); }, .unit = Unit::kPosition, .across = 6, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1}, \
-  {.name = "settle_drafts", .run = [](const Task& task) { settle_drafts({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b10000000001, .grain = 524288, .scratch = 1, .shares = 16}, \
+  {.name = "settle_drafts", .run = [](const Task& task) { settle_drafts({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b100000000001, .grain = 524288, .scratch = 1, .shares = 16}, \
   {.name = "draft_lengths", .run = [](const Task& task) { draft_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
   {.name = "accept_threshold", .run = [](const Task& task) { accept_threshold({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
   {.name = "accept_ranked", .run = [](const Task& task) { accept_ranked({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 8, .shares = 16}, \

@@ -12,20 +12,6 @@ constexpr bool kCensusPays = false;
 constexpr bool kCensusPays = true;
 #endif
 
-// The lowest logit whose probability is at least min_p times the best one's.
-float min_p_cutoff(const Filters& settings, const Softmax& softmax) {
-  if (settings.min_p == 1) {
-    return softmax.peak;
-  }
-  const double drop =
-      (softmax.temperature > 0 ? softmax.temperature : 1) * __builtin_log(settings.min_p);
-  if (!settings.softcap) {
-    return softmax.peak + drop;
-  }
-  const double cap = settings.softcap;
-  return cap * __builtin_atanh(max(__builtin_tanh(softmax.peak / cap) + drop / cap, -1.0));
-}
-
 // The cutoff of top_k and top_p. It leaves the softmax with its peak.
 float rank_cutoff(const Filters& settings, Softmax& softmax, float* scratch) {
   if (settings.top_k && settings.top_k < softmax.logits.vocab()) {
@@ -51,7 +37,7 @@ float cutoff_of(const Filters& settings, Softmax softmax, float* scratch) {
   if (!softmax.is_usable()) {
     return -kInfinity;
   }
-  return min(settings.min_p ? max(cutoff, min_p_cutoff(settings, softmax)) : cutoff, softmax.peak);
+  return min(max(cutoff, softmax.min_p_cutoff(settings.min_p, settings.softcap)), softmax.peak);
 }
 
 }  // namespace

@@ -26,12 +26,32 @@ class Softmax {
   template <typename Call>
   static Softmax of(const Call& call, int64_t position) {
     const auto settings = call.settings(position);
+    const Logits logits(call.logits.tensor, position, {call, position});
     float cutoff = -kInfinity;
+    // The kernel that finds cutoffs has none, and applies min_p last.
     if constexpr (requires { call.cutoff; }) {
       call.cutoff.apply_to(cutoff, position);
+      if (!(settings.min_p >= 0 && settings.min_p <= 1)) {
+        cutoff = kNan;
+      } else if (settings.min_p > 0) {
+        Softmax whole(logits, settings.temperature, settings.softcap, cutoff);
+        whole.scan<false>();
+        cutoff = max(whole.min_p_cutoff(settings.min_p, settings.softcap), cutoff);
+      }
     }
-    const Logits logits(call.logits.tensor, position, {call, position});
     return {logits, settings.temperature, settings.softcap, cutoff};
+  }
+
+  // The lowest logit whose probability is at least min_p times the best one's.
+  float min_p_cutoff(float min_p, double cap) const {
+    if (min_p == 0 || !is_usable()) {
+      return -kInfinity;
+    }
+    const double drop = (temperature > 0 ? temperature : 1) * __builtin_log(min_p);
+    const double cutoff =
+        cap ? cap * __builtin_atanh(max(__builtin_tanh(peak / cap) + drop / cap, -1.0))
+            : peak + drop;
+    return min_p == 1 ? peak : min<float>(cutoff, peak);
   }
 
   bool is_usable() const { return temperature >= 0 && has_finite_peak(); }

@@ -37,12 +37,25 @@ ACCEPT_THRESHOLD = Kernel(
     ),
 )
 
+
+def _counting_pays(rows: int, canvas: int) -> bool:
+    """Whether counting ranks, with a row on each core, takes fewer instructions than pure MLX.
+
+    These are estimates for a small Apple GPU, of 8 cores that each issue 128 a cycle at 1.3 GHz.
+    """
+    cores, per_pair, per_sorted_element = 8, 3, 600
+    launches = 12_500_000  # about 15 of them, at 5 microseconds each
+    ours = per_pair * canvas**2 * math.ceil(rows / cores)
+    theirs = launches + per_sorted_element * canvas * rows / cores
+    return canvas <= GpuSize.LARGEST_RANKED_CANVAS and ours <= theirs
+
+
 ACCEPT_RANKED = Kernel(
     "accept_ranked",
     Acceptance,
     inputs=(_SCORES, _CANDIDATES, _THRESHOLD, _FACTOR, _COUNT),
     outputs=_ACCEPTED,
-    work=replace(LIGHT_ROWS, grain=1 << 15, scratch=8, widest=GpuSize.LARGEST_RANKED_CANVAS),
+    work=replace(LIGHT_ROWS, grain=1 << 15, scratch=8, suits_gpu=_counting_pays),
     probes=(
         Probe(Acceptance(Ranking.ENTROPY_BOUND, ascending=True), ["candidates", "threshold"]),
         Probe(Acceptance(Ranking.FACTOR), ["candidates", "threshold", "factor"]),

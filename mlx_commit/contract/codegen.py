@@ -19,7 +19,7 @@ def _camel(name: str) -> str:
 
 def _enumerations(kinds: Iterable[type[IntEnum]]) -> Iterator[str]:
     for kind in kinds:
-        values = ", ".join(f"k{_camel(member.name)} = {member.value}" for member in kind)
+        values = ", ".join(f"k{_camel(name)} = {x.value}" for name, x in kind.__members__.items())
         yield f"enum {{ {values} }};"
 
 

@@ -54,7 +54,7 @@ PICK_TOKENS = Kernel(
         ON_LOGITS,
         threads=Threads.THREADGROUP,
         scratch=1,
-        widest=GpuSize.MOST_PICKED_TILES * GpuSize.TILE,
+        suits_gpu=lambda _, vocab: vocab <= GpuSize.MOST_PICKED_TILES * GpuSize.TILE,
     ),
     probes=(
         Probe(Picking(VOCAB, 1, 0, resolution=3)),

@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .samples import ROWS, VOCAB, id_lists, in_pairs, vocabulary
+from .samples import LONG_VOCAB, ROWS, VOCAB, id_lists, in_pairs, long_row, vocabulary
 from .schema import (
     Extent,
     Kernel,
@@ -92,6 +92,7 @@ MARK_TOKENS = Kernel(
 EDITED = (
     Operand("logits", mx.bfloat16, POSITION, lambda: in_pairs(vocabulary().logits), in_place=True),
     _by_row("temperature", mx.float32, lambda: [0.8, 1.0, 0.0, 1.5, 0.6, 1.0, 2.0, 1.0]),
+    _by_row("min_p", mx.float32, lambda: [0, 0.3, 0, 0.1, 0.5, 0, 2, 1]),
     _by_row("allowed", mx.uint32, lambda: vocabulary().allowed),
     _by_row("suppressed", mx.uint32, lambda: vocabulary().suppressed),
     _by_row("adjusted", mx.uint32, lambda: vocabulary().adjusted),
@@ -106,23 +107,79 @@ FILTERED = (
 EVERY_EDIT = tuple(operand.name for operand in EDITED if operand.optional)
 EVERY_OPTION = (*EVERY_EDIT, "cutoff")
 
-_SUMMARY_FLOATS = 3
-_SUMMARIZE_TILES = Kernel(
-    "summarize_tiles",
+_RANK_FILTERS = (
+    _by_row("top_k", mx.int32, lambda: [0, 1, 4, VOCAB, -1, 2, 0, 9], exact=False),
+    _by_row("top_p", mx.float32, lambda: [1, 0.5, 0.8, 0.3, 1, 1, 0, 1]),
+)
+
+# On a GPU, one read of the logits reduces each tile to its peak, its mass and its moment.
+_SUMMARIES = Operand("summaries", mx.float32, POSITION, list)
+_PARTIALS = Operand("partials", mx.uint32, POSITION, list, optional=True)
+_FEWEST_POSITIONS_THAT_FILL_A_GPU = 16
+
+
+def _tiles(operands: Operands) -> int:
+    return int(-(-operands.logits.shape[-1] // GpuSize.TILE))
+
+
+_NEW_SUMMARIES = Output(
+    "new_summaries", mx.float32, POSITION, lambda given, _: 3 * _tiles(given), feeds="summaries"
+)
+_BY_TILES = Work(Unit.POSITION, Threads.SIMDGROUP_PER_TWO_TILES, grain=0)
+
+SUMMARIZE_TILES = Kernel("summarize_tiles", Scaling, FILTERED, (_NEW_SUMMARIES,), _BY_TILES)
+
+# Applies min_p, and reads again only the tiles that reach its cutoff.
+CUT_TILES = Kernel(
+    "cut_tiles",
     Scaling,
     inputs=FILTERED,
+    outputs=(_NEW_SUMMARIES, Output("new_cutoff", mx.float32, POSITION, feeds="cutoff")),
+    work=replace(_BY_TILES, staged=(_SUMMARIES,)),
+)
+
+# One pass of the search for top_p's cutoff, with a histogram for each part of the tiles.
+NARROW_NUCLEUS = Kernel(
+    "narrow_nucleus",
+    Filters,
+    inputs=(*EDITED, *_RANK_FILTERS),
     outputs=(
         Output(
-            "summaries",
-            mx.float32,
+            "new_partials",
+            mx.uint32,
             POSITION,
-            lambda operands, _: -(-operands.logits.shape[-1] // GpuSize.TILE) * _SUMMARY_FLOATS,
+            lambda *_: GpuSize.SEARCH_WORDS + 2 * GpuSize.PARTS * GpuSize.PART_BINS,
+            feeds="partials",
         ),
     ),
-    work=Work(Unit.POSITION, Threads.SIMDGROUP_PER_TWO_TILES, grain=0),
+    work=Work(Unit.POSITION, Threads.THREADGROUP_PER_PART, 0, staged=(_SUMMARIES, _PARTIALS)),
 )
+
+
+def _summarizing(operands: Operands, settings: Scaling) -> list[Kernel]:
+    has_min_p = operands.min_p is not None or settings.min_p
+    return [SUMMARIZE_TILES, CUT_TILES] if has_min_p else [SUMMARIZE_TILES]
+
+
+def _searching(operands: Operands, settings: Filters) -> list[Kernel]:
+    """Without top_k, the search reads most tiles, which is too much for one core of a GPU."""
+    has_nucleus = (operands.top_p is not None or settings.top_p < 1) and not settings.top_k
+    is_small = math.prod(operands.logits.shape[:-1]) < _FEWEST_POSITIONS_THAT_FILL_A_GPU
+    if not (has_nucleus and is_small and _tiles(operands) >= GpuSize.PARTS):
+        return [SUMMARIZE_TILES]
+    # A pass settles 8 bits of the cutoff.
+    dtype = mx.float32 if operands.adjusted is not None else operands.logits.dtype
+    passes = {mx.bfloat16: 2, mx.float16: 3, mx.float32: 4}[dtype]
+    return [SUMMARIZE_TILES, *[NARROW_NUCLEUS] * passes]
+
+
 ON_LOGITS = Work(
-    Unit.POSITION, Threads.SIMDGROUP, grain=1 << 19, widest=2**24, prepare=_SUMMARIZE_TILES
+    Unit.POSITION,
+    Threads.SIMDGROUP,
+    grain=1 << 19,
+    suits_gpu=lambda _, vocab: vocab <= 2**24,
+    stages=_summarizing,
+    staged=(_SUMMARIES,),
 )
 
 
@@ -135,24 +192,26 @@ def _tokens_kept(operands: Operands, found: Results) -> Results:
 FIND_CUTOFF = Kernel(
     "find_cutoff",
     Filters,
-    inputs=(
-        *EDITED,
-        _by_row("top_k", mx.int32, lambda: [0, 1, 4, VOCAB, -1, 2, 0, 9], exact=False),
-        _by_row("top_p", mx.float32, lambda: [1, 0.5, 0.8, 0.3, 1, 1, 0, 1]),
-        _by_row("min_p", mx.float32, lambda: [0, 0, 0, 0.1, 0, 0, 0, 1]),
-    ),
+    inputs=(*EDITED, *_RANK_FILTERS),
     outputs=(
         Output("least_kept", mx.float32, POSITION),
         # The cutoff of no filter at all: -inf, or NaN where `least_kept` is.
         Output("unfiltered", mx.float32, POSITION),
     ),
-    work=replace(ON_LOGITS, threads=Threads.THREADGROUP, scratch=9),
+    work=replace(
+        ON_LOGITS,
+        threads=Threads.THREADGROUP,
+        scratch=9,
+        stages=_searching,
+        staged=(_SUMMARIES, _PARTIALS),
+    ),
     probes=(
         Probe(Filters(VOCAB, 1, 0, top_k=3, top_p=1)),
         Probe(Filters(VOCAB, 1, 30, top_k=6, top_p=0.7), EVERY_EDIT),
         Probe(Filters(VOCAB, 1, 0, top_p=0.6), EVERY_EDIT),
         Probe(Filters(VOCAB, 1, 30, top_p=1, min_p=0.2), ["temperature"]),
         Probe(Filters(VOCAB, 1, 0), ["top_k", "top_p", "min_p"]),
+        Probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8), samples={"logits": long_row}),
     ),
     observe=_tokens_kept,
 )
@@ -200,6 +259,7 @@ TOKEN_STATS = Kernel(
         Probe(Drawing(VOCAB, 1, 0), ["keys"]),
         Probe(Drawing(VOCAB, 1, 30), [*EVERY_OPTION, "keys"]),
         Probe(Drawing(VOCAB, 0.7, 0), [*EVERY_OPTION, "token_ids"]),
+        Probe(Drawing(LONG_VOCAB, 1, 0, min_p=0.2), samples={"logits": long_row}),
     ),
     observe=_sound_draws,
     draws=True,
@@ -224,8 +284,8 @@ TOKEN_PROBABILITIES = Kernel(
         probe
         for output_type in range(len(LOGIT_TYPES))
         for probe in (
-            Probe(Rounding(VOCAB, 1, 0, output_type)),
-            Probe(Rounding(VOCAB, 1, 30, output_type), EVERY_OPTION),
+            Probe(Rounding(VOCAB, 1, 0, output_type=output_type)),
+            Probe(Rounding(VOCAB, 1, 30, output_type=output_type), EVERY_OPTION),
         )
     ),
     differentiable=True,

@@ -11,6 +11,7 @@ from .settings import Size
 ROWS = 8
 CANVAS = 300  # more than a threadgroup
 VOCAB = 3078  # three tiles of the GPU kernels and part of a fourth, in rows of varying alignment
+LONG_VOCAB = 33 * 1024 + 6  # more tiles than a simdgroup has lanes
 STOPS = [5, 3]
 
 
@@ -84,6 +85,17 @@ def vocabulary() -> SimpleNamespace:
         adjustments=[[0.5, 1.25, 0.0, -1.0, 1.0, 0.25, 0.0, 0.875, 1.5]] * ROWS,
         keys=[[rng.getrandbits(32), row] for row in range(ROWS // 2)],
     )
+
+
+@cache
+def long_row() -> list[list[float]]:
+    """Likely tokens in a few tiles, and the best of them in a tile past the first 32."""
+    rng = random.Random(2)
+    row = [rng.uniform(-14, -4) for _ in range(LONG_VOCAB)]
+    for token in (5, 6, 9000, 20000, 31000, 32800, 32801, LONG_VOCAB - 1):
+        row[token] = rng.uniform(6, 9)
+    row[33000] = 9.5
+    return [row]
 
 
 def in_pairs(rows: list[Any]) -> list[Any]:

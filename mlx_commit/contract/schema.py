@@ -56,6 +56,7 @@ class Threads(Enum):
     SIMDGROUP_PER_TILE = auto()
     SIMDGROUP_PER_TWO_TILES = auto()
     THREADGROUP = auto()
+    THREADGROUP_PER_PART = auto()
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Output:
     Attributes:
         length: Gives the size of a further, last axis.
         tolerance: How far a fused kernel may be from the fallback.
+        feeds: The operand that it becomes, for the kernels that a GPU runs after this one.
     """
 
     name: str
@@ -93,6 +95,7 @@ class Output:
     extent: Extent
     length: Callable[[Operands, Any], int] | None = None
     tolerance: float = 0
+    feeds: str = ""
 
 
 @dataclass(frozen=True)
@@ -104,9 +107,9 @@ class Work:
         grain: The elements of that array which repay waking a CPU thread: about 100 microseconds.
         scratch: The bytes that a CPU thread needs for each column.
         shares: The pieces that a CPU thread's work is cut into, so that none holds up the rest.
-        widest: The most columns that a GPU takes.
-        prepare: A kernel that a GPU runs first, on the operands of the same names. Its outputs
-            become further operands.
+        suits_gpu: Whether a GPU takes this many units of this width. If not, pure MLX serves.
+        stages: Gives the kernels that a GPU runs first, on the operands of the same names.
+        staged: The further operands that those feed.
     """
 
     unit: Unit
@@ -115,8 +118,9 @@ class Work:
     across: str | None = None
     scratch: int = 0
     shares: int = 16
-    widest: int = 2**30
-    prepare: "Kernel | None" = None
+    suits_gpu: Callable[[int, int], bool] = lambda units, width: True
+    stages: Callable[[Operands, Any], Sequence["Kernel"]] = lambda operands, settings: ()
+    staged: tuple[Operand, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,12 @@ class GpuSize(IntEnum):
     LANES = 32
     LARGEST_GROUP = 256
     TILE = 1024  # twice this would overflow the registers
-    LARGEST_RANKED_CANVAS = 4096
+    LARGEST_RANKED_CANVAS = 2048
     MOST_PICKED_TILES = 2048
+    # A search that is spread over the GPU: its threadgroups, their bins, and its state's words.
+    PARTS = 32
+    PART_BINS = 256
+    SEARCH_WORDS = 4
 
 
 class Confidence(Structure):
@@ -89,11 +93,12 @@ class Scaling(Structure):
         ("vocab", c_int32),
         ("temperature", c_float),
         ("softcap", c_float),  # 0 is off
+        ("min_p", c_float),  # 0 is off. Its cutoff follows from the peak, so needs no search.
     )
 
 
 class Filters(Scaling):
-    _fields_ = (("top_k", c_int32), ("top_p", c_float), ("min_p", c_float))  # off at 0, 1 and 0
+    _fields_ = (("top_k", c_int32), ("top_p", c_float))  # off at 0 and 1
 
 
 class Drawing(Scaling):

@@ -110,3 +110,7 @@ MC_FUNCTION float logit_weighing(Curve curve, float share) {
   }
   return curve.origin + 0.5f * curve.softcap * log_below_one(u, gap / denominator);
 }
+
+MC_FUNCTION float min_p_cutoff(Curve curve, float peak, float min_p) {
+  return min_p == 0 ? -infinity() : min_p < 1 ? at_most(logit_weighing(curve, min_p), peak) : peak;
+}

@@ -50,88 +50,114 @@ MC_FUNCTION int unused_bits(const MC_IN_DEVICE Bfloat*) {
   return 16;
 }
 
-// The keys from `low` to `low + span`, in bins of 2^shift.
-struct KeyRange {
+// The keys that may still be the answer, from `low` to `low + span`, and the count or mass that
+// they must still add up to, from the top.
+struct Search {
   int low;
   uint span;
-  int shift;
   int dropped;
+  Ulong target;
 };
 
-template <bool kByMass, typename R>
-MC_FUNCTION void fill_histogram(Group group, Histogram histogram, R row, Tiles tiles, Curve curve,
-                                KeyRange range) {
-  for (int bin = group.index; bin < kBins; bin += group.size) {
+template <typename R>
+MC_FUNCTION Search search_from(R row, float lowest, float peak, Ulong target) {
+  const int dropped = row.edits.adjusted.given ? 0 : unused_bits(row.logits);
+  const int low = order_key(within(lowest, -largest_float(), peak), dropped);
+  return Search{low, uint(order_key(peak, dropped)) - uint(low), dropped, target};
+}
+
+// The search of top_p alone.
+template <typename R>
+MC_FUNCTION Search nucleus_search(R row, Softmax softmax, float top_p) {
+  // Even a whole vocabulary of tokens this light holds less than the mass that top_p drops.
+  const float light = 0.5f * (1 - top_p) * softmax.mass / float(row.vocab);
+  const Ulong target = at_least(Ulong(top_p * softmax.mass * MC_UNIT_MASS), Ulong(1));
+  return search_from(row, logit_weighing(softmax.curve, light), softmax.peak, target);
+}
+
+// A bin holds 2^shift keys.
+MC_FUNCTION int shift_for(Search search, int bin_bits) {
+  return at_least(32 - leading_zeros(search.span) - bin_bits, 0);
+}
+
+// Goes down from `bin` to the one in which the target is reached, and keeps its keys.
+MC_FUNCTION Search narrowed(Search search, Histogram histogram, int bin, int shift) {
+  for (; bin > 0 && bin_total(histogram, bin) < search.target; --bin) {
+    search.target -= bin_total(histogram, bin);
+  }
+  const uint skipped = at_most(uint(bin) << shift, search.span);
+  search.low = int(uint(search.low) + skipped);
+  search.span = at_most(search.span - skipped, (1u << shift) - 1);
+  return search;
+}
+
+MC_FUNCTION void clear_bins(Group group, Histogram histogram, int bins) {
+  for (int bin = group.index; bin < bins; bin += group.size) {
     counter_clear(histogram.low_words + bin);
     counter_clear(histogram.high_words + bin);
   }
-  group_barrier();
+}
 
-  for (int tile = group.index / kLanes; tile < tiles.count; tile += group.size / kLanes) {
-    if (order_key(tiles.summaries[tile].peak, range.dropped) < range.low) {
+// Adds the tiles of one part, which are every `parts`th from `part`.
+template <bool kByMass, typename R>
+MC_FUNCTION void fill_bins(Group group, Histogram histogram, R row, Tiles tiles, Curve curve,
+                           Search search, int shift, int part, int parts) {
+  for (int tile = part + group.index / kLanes * parts; tile < tiles.count;
+       tile += group.size / kLanes * parts) {
+    if (order_key(tiles.summaries[tile].peak, search.dropped) < search.low) {
       continue;
     }
     float x[kPerLane];
     load_logits(row, tile * kTile, group.lane, x);
     MC_UNROLL
     for (int i = 0; i < kPerLane; ++i) {
-      const uint above = uint(order_key(x[i], range.dropped)) - uint(range.low);
-      if (above <= range.span) {
+      const uint above = uint(order_key(x[i], search.dropped)) - uint(search.low);
+      if (above <= search.span) {
         if (kByMass) {
-          add_mass(histogram, above >> range.shift, at_most(weight_of(gap_of(curve, x[i])), 1.0f));
+          add_mass(histogram, above >> shift, at_most(weight_of(gap_of(curve, x[i])), 1.0f));
         } else {
-          counter_add(histogram.low_words + (above >> range.shift), 1u);
+          counter_add(histogram.low_words + (above >> shift), 1u);
         }
       }
     }
   }
-  group_barrier();
-
-  if (group.index < kLanes) {
-    Ulong total = 0;
-    for (int i = 0; i < kSegment; ++i) {
-      // Each lane starts in a memory bank of its own.
-      total += bin_total(histogram, group.index * kSegment + (i + group.index) % kSegment);
-    }
-    histogram.segments[group.index] = total;
-  }
-  group_barrier();
 }
 
-// The highest logit at or above which the count or mass reaches `target`, or if that is 0, `share`
-// of all from `lowest` up. Where nothing reaches it, the least logit from `lowest` up.
+// The highest logit at or above which the count or mass reaches the target, or if that is 0,
+// `share` of all that are searched. Where nothing reaches it, the least of those.
 template <bool kByMass, typename R>
 MC_FUNCTION float highest_reaching(Group group, Histogram histogram, R row, Tiles tiles,
-                                   Softmax softmax, float lowest, Ulong target, float share) {
-  KeyRange range;
-  range.dropped = row.edits.adjusted.given ? 0 : unused_bits(row.logits);
-  range.low = order_key(within(lowest, -largest_float(), softmax.peak), range.dropped);
-  range.span = uint(order_key(softmax.peak, range.dropped)) - uint(range.low);
-
-  while (range.span > 0) {
-    range.shift = at_least(32 - leading_zeros(range.span) - kBinBits, 0);
-    fill_histogram<kByMass>(group, histogram, row, tiles, softmax.curve, range);
+                                   Curve curve, Search search, float share) {
+  while (search.span > 0) {
+    const int shift = shift_for(search, kBinBits);
+    clear_bins(group, histogram, kBins);
+    group_barrier();
+    fill_bins<kByMass>(group, histogram, row, tiles, curve, search, shift, 0, 1);
+    group_barrier();
+    if (group.index < kLanes) {
+      Ulong total = 0;
+      for (int i = 0; i < kSegment; ++i) {
+        // Each lane starts in a memory bank of its own.
+        total += bin_total(histogram, group.index * kSegment + (i + group.index) % kSegment);
+      }
+      histogram.segments[group.index] = total;
+    }
+    group_barrier();
 
     Ulong total = 0;
     for (int segment = 0; segment < kLanes; ++segment) {
       total += histogram.segments[segment];
     }
-    target = within(target ? target : Ulong(share * float(total)), Ulong(1), total);
+    search.target =
+        within(search.target ? search.target : Ulong(share * float(total)), Ulong(1), total);
     int segment = kLanes - 1;
-    for (; segment > 0 && histogram.segments[segment] < target; --segment) {
-      target -= histogram.segments[segment];
+    for (; segment > 0 && histogram.segments[segment] < search.target; --segment) {
+      search.target -= histogram.segments[segment];
     }
-    int bin = (segment + 1) * kSegment - 1;
-    for (; bin > 0 && bin_total(histogram, bin) < target; --bin) {
-      target -= bin_total(histogram, bin);
-    }
+    search = narrowed(search, histogram, (segment + 1) * kSegment - 1, shift);
     group_barrier();
-
-    const uint skipped = at_most(uint(bin) << range.shift, range.span);
-    range.low = int(uint(range.low) + skipped);
-    range.span = at_most(range.span - skipped, (1u << range.shift) - 1);
   }
-  return from_order_key(range.low, range.dropped);
+  return from_order_key(search.low, search.dropped);
 }
 
 // A logit that at least k tokens reach: the kth greatest of the peaks that threads hold.
@@ -147,4 +173,12 @@ MC_FUNCTION float reached_by(Group group, Tiles tiles, int k) {
     reaching += group.scratch->threads[i] >= own ? 1 : 0;
   }
   return group_max(group, reaching >= k ? own : -infinity());
+}
+
+// The kth highest logit, or the lowest where there are fewer.
+template <typename R>
+MC_FUNCTION float kth_highest(Group group, Histogram histogram, R row, Tiles tiles, Softmax softmax,
+                              int k) {
+  const Search search = search_from(row, reached_by(group, tiles, k), softmax.peak, Ulong(k));
+  return highest_reaching<false>(group, histogram, row, tiles, softmax.curve, search, 0);
 }

@@ -60,13 +60,16 @@ struct Softmax {
   bool has_nan;
 };
 
-MC_FUNCTION Softmax merge_tiles(Tiles tiles, int lane, float temperature, float softcap) {
+MC_FUNCTION float peak_of(Tiles tiles, int lane) {
   float peak = -infinity();
   for (int tile = lane; tile < tiles.count; tile += kLanes) {
     peak = larger_number(peak, tiles.summaries[tile].peak);
   }
-  peak = lanes_max(peak);
+  return lanes_max(peak);
+}
 
+MC_FUNCTION Softmax merge_tiles(Tiles tiles, int lane, float temperature, float softcap) {
+  const float peak = peak_of(tiles, lane);
   const Curve curve = curve_from(peak, scoring_temperature(temperature), softcap);
   float mass = 0;
   float moment = 0;

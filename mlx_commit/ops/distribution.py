@@ -103,11 +103,15 @@ class Distribution:
         found = self.launch(FIND_CUTOFF)
         all_valid = self.arrays.keys().isdisjoint(FILTERS)
         return self.changed(
-            cutoff=found.least_kept, unfiltered=None if all_valid else found.unfiltered
+            min_p=0.0, cutoff=found.least_kept, unfiltered=None if all_valid else found.unfiltered
         )
 
     def filtered(self) -> Self:
         return self.edited().cut()
+
+    def ready(self) -> Self:
+        """As `filtered`, except that min_p alone is left to the kernel, which spares a launch."""
+        return self.filtered() if self.is_on("top_k") or self.is_on("top_p") else self.edited()
 
     def leaders(self, count: int) -> Results:
         """The results of `top_tokens`."""

@@ -44,6 +44,10 @@ class Draw(NamedTuple):
         keys = checked_keys(op, source, key, needed=token_ids is None)
         return cls(keys, token_ids, score_temperature, bool(score_unfiltered))
 
+    @property
+    def rescores(self) -> bool:
+        return self.score_unfiltered or self.score_temperature is not None
+
     def statistics(self, filtered: Distribution) -> tuple[Results, Results]:
         """The kernel's results for the distribution of the draw, and for that of the scores."""
         drawn = filtered.launch(TOKEN_STATS, keys=self.keys, token_ids=self.token_ids)

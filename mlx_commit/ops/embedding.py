@@ -48,7 +48,7 @@ def expected_embedding(
         sharded.check_filters(op, source)
 
     if group is None or not logits.size:
-        result = _weighted_rows(source.filtered(), rows, resolution, None)
+        result = _weighted_rows(source.ready(), rows, resolution, None)
     else:
         with on_stream(stream):
             shard = sharded.Shard.of(source, group)

@@ -41,7 +41,7 @@ def top_tokens(
     if group is not None and logits.size and n:
         found = sharded.top_tokens(source, n, group)
     else:
-        found = source.filtered().leaders(n)
+        found = source.ready().leaders(n)
     return TopTokens(*(shaped_like(logits, x, stream) for x in (found.ids, found.logprobs)))
 
 
@@ -74,5 +74,5 @@ def token_logprobs(
         return mx.zeros(token_ids.shape, stream=stream)
     new_axes = [0] * (logits.ndim == 1) + [-1] * (token_ids.shape == shape)
     ids = mx.expand_dims(token_ids, new_axes, stream=stream) if new_axes else token_ids
-    logprobs: mx.array = source.filtered().launch(TOKEN_LOGPROBS, token_ids=ids).logprobs
+    logprobs: mx.array = source.ready().launch(TOKEN_LOGPROBS, token_ids=ids).logprobs
     return logprobs.squeeze(new_axes, stream=stream) if new_axes else logprobs

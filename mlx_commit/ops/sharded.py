@@ -11,8 +11,7 @@ from typing import NamedTuple, Self
 import mlx.core as mx
 
 from ..backends.fallback.by_row import Setting, and_within, per_position, varies
-from ..backends.fallback.filters import min_p_cutoff
-from ..backends.fallback.scores import capped, scoring_temperature
+from ..backends.fallback.scores import capped, min_p_cutoff, scoring_temperature
 from ..backends.fallback.softmax import race_times
 from ..backends.streams import on_stream
 from ..contract.logits import TOKEN_STATS
@@ -84,6 +83,7 @@ class Shard(NamedTuple):
             return self
         top_k, min_p = self.setting("top_k"), self.setting("min_p")
         count = Size.MOST_TOP_TOKENS.value if varies(top_k) else max(top_k, 1)
+        source = source.changed(min_p=0.0)
         own = source.leaders(count).leading_logits.reshape(-1, count)
         logits = mx.flatten(self.exchange(logits=own)["logits"], 1)
 

@@ -71,7 +71,7 @@ def statistics(
     if group is not None and logits.size:
         found = sharded.token_stats(source, draw, group)
     else:
-        _, found = draw.statistics(source.filtered())
+        _, found = draw.statistics(source.filtered() if draw.rescores else source.ready())
     fields = _statistics_in(found)
     if logits.ndim == 1:
         fields = tuple(x.squeeze(0, stream=source.stream) for x in fields)
@@ -90,7 +90,7 @@ def token_probabilities(
     op = "token_probabilities"
     if not isinstance(dtype, mx.Dtype) or dtype not in LOGIT_TYPES:
         raise ValueError(f"[{op}] dtype must be bfloat16, float16 or float32, not {dtype}.")
-    source = Distribution.of(op, logits, options, stream).filtered()
+    source = Distribution.of(op, logits, options, stream).ready()
     found = source.launch(TOKEN_PROBABILITIES, output_type=LOGIT_TYPES.index(dtype))
     return shaped_like(logits, found.probabilities, stream)
 
@@ -100,5 +100,5 @@ def top_two_margin(
     logits: mx.array, *, stream: StreamOrDevice = None, **options: Unpack[Options]
 ) -> mx.array:
     """The best probability less the second best, under any :class:`Options`."""
-    source = Distribution.of("top_two_margin", logits, options, stream).filtered()
+    source = Distribution.of("top_two_margin", logits, options, stream).ready()
     return shaped_like(logits, source.launch(TOP_TWO_MARGIN).margin, stream)

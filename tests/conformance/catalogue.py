@@ -163,7 +163,7 @@ def _logprobs(logits, temperature, ids, **options):
     return mlx_commit.token_logprobs(logits, ids, temperature=temperature, **options)
 
 
-_TABLE = mx.array([[float(row * column % 7) for column in range(5)] for row in range(77)]) / 8
+_TABLE = mx.array([[row * column % 7 / 8 for column in range(5)] for row in range(77)])
 
 
 def _tempered(function):

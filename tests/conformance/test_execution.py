@@ -43,7 +43,7 @@ def test_an_op_is_one_compute_primitive(backend, name):
     op = OPS[name]
     kernels = [node for node in primitives(*op(*op.inputs())) if node not in BOOKKEEPING]
     # A GPU reduces a long row in two kernels: its tiles, and then their summaries.
-    prepared = sum(KERNELS[launch].work.prepare is not None for launch in backend.launches)
+    prepared = sum(bool(KERNELS[launch].work.staged) for launch in backend.launches)
     assert len(kernels) == op.launches + (0 if backend.name == "cpu" else prepared), kernels
 
 

@@ -92,14 +92,14 @@ def test_rule(rule):
     check(rule, random_proposal(30, 32)[0])
 
 
-@pytest.mark.parametrize("width", [1025, 4096, 4100])
+@pytest.mark.parametrize("width", [1025, 2040, 2100])
 def test_long_canvases(backend, width):
     proposal, candidates = random_proposal(4, width)
     candidates |= mx.arange(width) % 3 > 0
     for rule in (Threshold(), EntropyBound(2.5), Factor(3.3), TopK(1000), RULES[-1], DraftMatch()):
-        # A GPU ranks at most 4096 positions.
+        # Past about 2040 positions, a GPU leaves ranking to pure MLX.
         is_ranked = not isinstance(rule, Threshold | DraftMatch)
-        with backend.rare_form(is_ranked and width > 4096 and backend.name != "cpu"):
+        with backend.rare_form(is_ranked and width > 2040 and backend.name != "cpu"):
             check(rule, proposal, candidates)
 
 

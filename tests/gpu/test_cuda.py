@@ -40,8 +40,18 @@ def compile_together(variants, architecture="sm_90a"):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_compiles_without_warnings_or_spills(name):
-    types = TYPES if KERNELS[name].work.prepare else TYPES + RARE_TYPES
+    types = TYPES if KERNELS[name].work.staged else TYPES + RARE_TYPES
     compile_together([stages[-1] for pair in types for stages in launches_of(name, *pair)])
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"), [("token_stats", "cut_tiles"), ("find_cutoff", "narrow_nucleus")]
+)
+def test_the_stages_between_compile_too(name, stage):
+    last_probes = ([*retyped_probes(KERNELS[name], *pair)][-1] for pair in TYPES)
+    variants = [launches(CUDA, KERNELS[name], *call)[1] for call in last_probes]
+    assert {variant.name for variant in variants} == {f"mlx_commit_{stage}"}
+    compile_together(variants)
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])

@@ -179,7 +179,19 @@ FAULTS = {
     ),
     "highest tie": ("token_stats", "tile < first; tile", "tile < 0; tile"),
     "carry lost": ("find_cutoff", "counter_add(histogram.high_words + bin, whole + carry)", ""),
-    "min_p ignored": ("find_cutoff", "if (settings.min_p > 0)", "if (false)"),
+    "min_p ignored": ("find_cutoff", "min_p == 0 ?", "true ?"),
+    "tiles not cut": ("token_stats", "summary = mc::Summary{-mc::infinity(), 0, 0};", ""),
+    "one turn over the tiles": (
+        "token_stats",
+        "tile < tiles.count; tile += kLanes",
+        "tile < tiles.count; tile += 4096",
+    ),
+    "one threadgroup to a row": (
+        "token_stats",
+        "at.x / mc::kLanes * 2",
+        "at.index / mc::kLanes * 2",
+    ),
+    "one part of the search": ("find_cutoff", "part < kParts; ++part", "part < 1; ++part"),
     "late ties listed": ("top_tokens", "tie_ids[i] < id", "tie_ids[i] > id"),
     "tail clamped": (
         "token_logprobs",
@@ -193,8 +205,8 @@ FAULTS = {
     "nibbles swapped": ("sum_quantized_rows", "word >> i * bits", "word >> (i ^ 1) * bits"),
     "drafts always kept": (
         "settle_drafts",
-        "is_settled = has_draft &&",
-        "is_settled = has_draft ||",
+        "mc::uniform(dice, mc::kAside, 0) *",
+        "-1 + 0 *",
     ),
     "excess ignored": ("settle_drafts", "p - drafted_probability(drafter, token)", "p"),
     "unusable token kept": ("draft_lengths", "if (token < 0)", "if (false)"),

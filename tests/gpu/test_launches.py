@@ -14,10 +14,12 @@ from mlx_commit.backends.gpu import CUDA, METAL, THREADGROUP_SIZES, GpuBackend, 
 from mlx_commit.backends.gpu.sources import KERNEL_FOLDER, kernel_source
 from mlx_commit.contract import KERNELS
 from mlx_commit.contract.acceptance import ACCEPT_RANKED, ACCEPT_THRESHOLD
-from mlx_commit.contract.logits import TOKEN_STATS
+from mlx_commit.contract.logits import CUT_TILES, NARROW_NUCLEUS, SUMMARIZE_TILES, TOKEN_STATS
 from mlx_commit.contract.policy import COMMIT_CONFIDENCE
 from mlx_commit.contract.settings import Confidence, Drawing, GpuSize
 from tests.gpu.recording import launches
+from tests.gpu.simulated import simulated_backend
+from tests.metal_sim import Simulator, require_simulator
 
 
 @pytest.mark.parametrize("size", THREADGROUP_SIZES)
@@ -88,7 +90,8 @@ def test_thirty_two_rows_fill_a_gpu():
 @pytest.mark.parametrize(
     ("kernel", "within", "beyond"),
     [
-        (ACCEPT_RANKED, (1, 4096), (1, 4097)),
+        (ACCEPT_RANKED, (1, 2040), (1, 2100)),
+        (ACCEPT_RANKED, (64, 256), (64, 1024)),
         (ACCEPT_THRESHOLD, (1, 2**30), (1, 2**30 + 1)),
         (TOKEN_STATS, (1, 2**24), (1, 2**24 + 1)),
         (TOKEN_STATS, (2**15, 2**15, 2), (2**15 + 1, 2**15, 2)),
@@ -125,7 +128,7 @@ def test_a_launch_fits_the_buffers_that_metal_has(kernel):
 
 
 def test_only_the_prelude_differs():
-    for kernel in (*KERNELS.values(), TOKEN_STATS.work.prepare):
+    for kernel in (*KERNELS.values(), SUMMARIZE_TILES, CUT_TILES, NARROW_NUCLEUS):
         (metal, metal_body), (cuda, cuda_body) = (
             kernel_source(kernel, dialect.prelude) for dialect in (METAL, CUDA)
         )
@@ -136,3 +139,60 @@ def test_only_the_prelude_differs():
         for name in (METAL.prelude, CUDA.prelude)
     )
     assert set(metal) <= set(cuda)
+
+
+def launched(simulator, shape, **options):
+    logits = mx.random.normal(shape, key=mx.random.key(0)).astype(mx.bfloat16)
+    stats = mlx_commit.token_stats(logits, temperature=0, **options)
+    simulator.launches.clear()  # of the first-use check
+    mx.eval(stats)
+    return [name.removeprefix("mlx_commit_") for name in simulator.launches]
+
+
+def test_min_p_alone_needs_no_search(simulator):
+    assert launched(simulator, (2, 99), min_p=0.1) == [
+        "summarize_tiles",
+        "cut_tiles",
+        "token_stats",
+    ]
+
+
+def test_top_p_is_spread_over_the_gpu_where_positions_are_few(simulator):
+    assert launched(simulator, (1, 32768), top_p=0.9).count("narrow_nucleus") == 2
+    assert "narrow_nucleus" not in launched(simulator, (1, 32768), top_p=0.9, top_k=5)
+    assert "narrow_nucleus" not in launched(simulator, (16, 32768), top_p=0.1)
+
+
+def test_after_warming_up_a_server_compiles_and_checks_nothing():
+    require_simulator()
+    simulator = Simulator(("fast",))
+    backend, table = simulated_backend(simulator.metal_kernel), mx.ones((40000, 4), mx.bfloat16)
+    with mock.patch.dict(BACKENDS, metal=backend), mlx_commit.use_backend("metal"):
+        mx.random.seed(0)
+        mlx_commit.warm_up()
+        mlx_commit.warm_up("verify_drafts", "expected_embedding", table=table)
+        assert mx.array_equal(mx.random.state[0], mx.random.key(0))
+        known = set(simulator.sources)
+        with mock.patch.object(selfcheck, "find_fault", pytest.fail):
+            for batch, options in enumerate(
+                [
+                    {"top_p": 0.9},
+                    {"min_p": 0.1},
+                    {"logit_bias": {1: 2.0}, "top_k": mx.array([1] * 3)},
+                ],
+                1,
+            ):
+                logits, ids = (
+                    mx.zeros((batch, 2, 40000), mx.bfloat16),
+                    mx.zeros((batch, 2), mx.int32),
+                )
+                mx.eval(
+                    mlx_commit.token_stats(logits, **options),
+                    mlx_commit.top_tokens(logits, 5),
+                    mlx_commit.token_logprobs(logits, ids),
+                    mlx_commit.verify_drafts(logits, ids[:, :1], stop_token_ids=[2]),
+                    mlx_commit.expected_embedding(logits, table, resolution=9),
+                )
+        assert simulator.sources == known
+    with pytest.raises(ValueError, match=r"'sampler'.* token_stats"):
+        mlx_commit.warm_up("sampler")

@@ -9,6 +9,7 @@ from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.gpu import METAL, THREADGROUP_SIZES
 from mlx_commit.backends.gpu.sources import kernel_source
 from mlx_commit.contract.logits import TOKEN_STATS
+from tests.conformance.logits import varied_logits
 from tests.metal_sim.small_kernels import launch
 
 pytestmark = pytest.mark.usefixtures("simulator")
@@ -107,3 +108,13 @@ def test_race_times_keep_their_precision_near_zero():
     fractions = np.geomspace(2.0**-65, 0.999, 256).astype(np.float32)
     times = with_race_header("y[i] = -mc::log_below_one(1 - x[i], -x[i]);", mx.array(fractions))
     np.testing.assert_allclose(times, -np.log1p(-fractions.astype(np.float64)), rtol=3e-6)
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
+def test_a_spread_search_finds_the_cutoff_that_one_threadgroup_does(dtype, monkeypatch):
+    logits = varied_logits(33000, dtype, ["normal", "flat", "few-values", "large", "peaked"])
+    options = {"top_p": mx.array([0.9, 0.5, 0.3, 0.999, 1]), "key": mx.random.key(0)}
+    spread = bits(mlx_commit.token_stats(logits, **options))
+    monkeypatch.setattr("mlx_commit.contract.logits._FEWEST_POSITIONS_THAT_FILL_A_GPU", 0)
+    # Another shape, so that the plan is made afresh.
+    assert bits(x[:, 0] for x in mlx_commit.token_stats(logits[:, None], **options)) == spread

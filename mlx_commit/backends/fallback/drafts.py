@@ -45,7 +45,7 @@ class _Odds(NamedTuple):
                 logits=_and_one_more(given.draft_logits, 0),
                 cutoff=None if cutoff is None else _and_one_more(cutoff, 0),
             )
-            drafter = Softmax(drafted, settings)
+            drafter = Softmax(drafted, settings, applies_min_p=False)
             drafter.peak = _and_one_more(given.draft_peak, 0).reshape(-1, 1)
             confidence = _and_one_more(given.draft_confidence, math.nan).reshape(-1, 1)
             q = mx.where(all_of(exists, confidence > 0), drafter.weights * confidence, q)

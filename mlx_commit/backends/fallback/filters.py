@@ -8,18 +8,7 @@ from ...contract.schema import Operands
 from ...contract.settings import INT32_MAX
 from .by_row import Setting, Settings, and_within, per_position, varies, where_on
 from .edits import SMALLEST_NORMAL
-from .scores import Softmax, capped, sums_before, total
-
-
-def min_p_cutoff(min_p: Setting, peak: mx.array, temperature: Setting, softcap: float) -> mx.array:
-    """The logit whose probability is ``min_p`` times that of ``peak``."""
-    min_p = mx.array(min_p)
-    drop = temperature * mx.log(min_p)
-    cutoff = peak + drop
-    if softcap:
-        level = mx.maximum(mx.tanh(peak / softcap) + drop / softcap, -1)
-        cutoff = mx.minimum(softcap * mx.arctanh(level), peak)
-    return mx.where(min_p >= 1, peak, mx.where(min_p > 0, cutoff, -math.inf))
+from .scores import Softmax, capped, min_p_cutoff, sums_before, total
 
 
 def _rank_cutoff(row: Softmax, top_k: Setting, top_p: Setting) -> mx.array:
@@ -47,7 +36,7 @@ def _rank_cutoff(row: Softmax, top_k: Setting, top_p: Setting) -> mx.array:
 
 
 def find_cutoff(given: Operands, settings: Settings) -> dict[str, mx.array]:
-    row = Softmax(given, settings)
+    row = Softmax(given, settings, applies_min_p=False)
     top_k, top_p, min_p = (
         per_position(x, len(row.logits)) for x in (settings.top_k, settings.top_p, settings.min_p)
     )

@@ -10,7 +10,7 @@ from functools import cached_property
 import mlx.core as mx
 
 from ...contract.schema import Operands
-from .by_row import Setting, Settings, per_position, varies
+from .by_row import Setting, Settings, and_within, per_position, varies
 from .edits import FLOAT_MAX, edited
 
 # Sums go level by level, this many terms at a time, which bounds their rounding error.
@@ -29,10 +29,21 @@ def scoring_temperature(temperature: Setting) -> Setting:
     return mx.where(temperature > 0, temperature, mx.where(temperature >= 0, 1, math.nan))
 
 
+def min_p_cutoff(min_p: Setting, peak: mx.array, temperature: Setting, softcap: float) -> mx.array:
+    """The logit whose probability is ``min_p`` times that of ``peak``."""
+    min_p = mx.array(min_p)
+    drop = temperature * mx.log(min_p)
+    cutoff = peak + drop
+    if softcap:
+        level = mx.maximum(mx.tanh(peak / softcap) + drop / softcap, -1)
+        cutoff = mx.minimum(softcap * mx.arctanh(level), peak)
+    return mx.where(min_p >= 1, peak, mx.where(min_p > 0, cutoff, -math.inf))
+
+
 class Softmax:
     """The distribution of each position. Each part is built when it is first asked for."""
 
-    def __init__(self, given: Operands, settings: Settings) -> None:
+    def __init__(self, given: Operands, settings: Settings, applies_min_p: bool = True) -> None:
         self.shape = given.logits.shape[:-1]
         self.softcap = settings.softcap
         self.logits = edited(given)
@@ -41,6 +52,13 @@ class Softmax:
         self._cutoff = getattr(given, "cutoff", None)
         if self._cutoff is not None:
             self._cutoff = self._cutoff.reshape(-1, 1)
+        min_p = per_position(settings.min_p, len(self.logits))
+        if applies_min_p and (varies(min_p) or min_p):
+            peak = self.logits.max(axis=1, keepdims=True).astype(mx.float32)
+            cutoff = min_p_cutoff(min_p, peak, self.temperature, self.softcap)
+            cutoff = mx.stop_gradient(mx.where(and_within(True, min_p, 0, 1), cutoff, math.nan))
+            self._cutoff = cutoff if self._cutoff is None else mx.maximum(cutoff, self._cutoff)
+        if self._cutoff is not None:
             self.logits = mx.where(self.logits < self._cutoff, -math.inf, self.logits)
 
     @cached_property

@@ -1,7 +1,7 @@
-"""How a kernel is launched: its grid, its constant inputs, and the pass that precedes it."""
+"""How a kernel is launched: its grid, its constant inputs, and the stages that precede it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import Structure
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -17,7 +17,7 @@ from .sources import bound_inputs, buffer_name, kernel_source
 
 Plan: TypeAlias = Callable[[Operands], Sequence[mx.array]]
 
-MOST_UNITS = 2**30
+LARGEST_EXTENT = 2**30
 MOST_STRIDED_AXES = 9  # CUDA passes at most 10 strides, and a short input gains an axis.
 _LARGEST_GRID_SIDE = 65535  # CUDA's, along y and z.
 
@@ -36,7 +36,7 @@ def is_supported(kernel: Kernel, operands: Operands, settings: Structure) -> boo
         if operand.in_place and len(x.shape) > MOST_STRIDED_AXES:
             return False
     rows, width = _extent(kernel, operands, settings)
-    return rows <= MOST_UNITS and width <= kernel.work.widest
+    return max(rows, width) <= LARGEST_EXTENT and kernel.work.suits_gpu(rows, width)
 
 
 def make_plan(target: Target, variant: Variant, operands: Operands, settings: Structure) -> Plan:
@@ -44,12 +44,12 @@ def make_plan(target: Target, variant: Variant, operands: Operands, settings: St
     kernel = variant.kernel
     types = dict(zip(kernel.Operands._fields, variant.input_types, strict=True))
     given = {operand.name: x for operand, x in kernel.present(operands)}
-    stages = [kernel.work.prepare, kernel] if kernel.work.prepare else [kernel]
+    stages = [*kernel.work.stages(operands, settings), kernel]
     launches = []
     for stage in stages:
         own = stage.Operands._make(map(given.get, stage.Operands._fields))
-        given |= stage.layout(own, settings)._asdict()
         launches.append(_stage(target, stage, own, settings, given, types))
+        given |= _fed(stage, stage.layout(own, settings))
 
     in_place = {operand.name for operand in kernel.inputs if operand.in_place}
     shortest, stream = target.dialect.shortest_input, target.stream
@@ -67,11 +67,14 @@ def make_plan(target: Target, variant: Variant, operands: Operands, settings: St
     def plan(arrays: Operands) -> Sequence[mx.array]:
         bound = {name: bind(name, x) for name, x in arrays._asdict().items() if x is not None}
         for stage, launch in zip(stages[:-1], launches, strict=False):
-            outputs = map(long_enough, launch(bound, own_layout))
-            bound.update(zip(stage.Results._fields, outputs, strict=True))
+            bound |= _fed(stage, map(long_enough, launch(bound, own_layout)))
         return launches[-1](bound, own_layout)
 
     return plan
+
+
+def _fed(stage: Kernel, outputs: Iterable[Any]) -> dict[str, Any]:
+    return {x.feeds: y for x, y in zip(stage.outputs, outputs, strict=True) if x.feeds}
 
 
 def _stage(
@@ -141,6 +144,8 @@ def _threads(threads: Threads, width: int, group_size: int) -> int:
             return -(-width // (2 * GpuSize.TILE)) * GpuSize.LANES
         case Threads.THREADGROUP:
             return min(max(width, 1), group_size)
+        case Threads.THREADGROUP_PER_PART:
+            return GpuSize.PARTS * group_size
 
 
 def _grid(rows: int, threads: int, group_size: int) -> dict[str, tuple[int, int, int]]:

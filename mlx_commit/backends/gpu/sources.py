@@ -22,9 +22,8 @@ _BODIES = KERNEL_FOLDER / "bodies"
 _INCLUDE = re.compile(r'#include "(.+)"')
 
 
-def bound_inputs(kernel: Kernel) -> tuple[Operand | Output, ...]:
-    """The kernel's operands, then the outputs of the kernel that runs before it."""
-    return (*kernel.inputs, *(kernel.work.prepare.outputs if kernel.work.prepare else ()))
+def bound_inputs(kernel: Kernel) -> tuple[Operand, ...]:
+    return (*kernel.inputs, *kernel.work.staged)
 
 
 def buffer_name(array: Operand | Output) -> str:
@@ -62,11 +61,14 @@ def kernel_source(kernel: Kernel, prelude: str) -> tuple[str, str]:
 
 
 def _opening(kernel: Kernel, names_used: set[str]) -> Iterator[str]:
-    """An unused variable would draw a warning, so lengths and settings come only on demand."""
-    arrays = *bound_inputs(kernel), *kernel.outputs
+    """An unused variable would draw a warning, so each comes only if the body names it."""
+    if "settings" in names_used:
+        names_used |= {ROW_SETTINGS, *settings_by_row(kernel)}
+    arrays: list[Operand | Output] = [*bound_inputs(kernel), *kernel.outputs]
     for slot, array in enumerate(arrays):
         binding = f"mc::binding(launch_words, {slot})"
-        yield f"const auto {array.name} = {_entry(array, binding)};"
+        if array.name in names_used:
+            yield f"const auto {array.name} = {_entry(array, binding)};"
         if f"{array.name}_length" in names_used:
             yield f"const int {array.name}_length = {binding}.length;"
 

@@ -10,6 +10,6 @@ MC_NO_UNROLL
 for (int tile = first; tile < end; ++tile) {
   const mc::Summary summary = mc::summarize(row, tile, at.lane, scaled_by, settings.softcap);
   if (at.lane == 0) {
-    reinterpret_cast<MC_IN_DEVICE mc::Summary*>(summaries)[tile] = summary;
+    reinterpret_cast<MC_IN_DEVICE mc::Summary*>(new_summaries)[tile] = summary;
   }
 }

@@ -19,8 +19,7 @@ if (at.index == 0) {
 mc::group_barrier();
 float last = mc::infinity();
 if (softmax.usable) {
-  last = mc::highest_reaching<false>(group, histogram, row, tiles, softmax,
-                                     mc::reached_by(group, tiles, count), mc::Ulong(count), 0);
+  last = mc::kth_highest(group, histogram, row, tiles, softmax, count);
 }
 
 // A simdgroup takes its tiles in order, so only the first `count` of its ties can be listed.
