@@ -34,14 +34,14 @@ from .ops.stats import TokenStats, token_probabilities, token_stats, top_two_mar
 from .ops.step import CommitDecision, CommitState, commit_step
 
 if TYPE_CHECKING:
-    from .integrations.vlm_patch import patch
+    from .integrations.patching import patch
 else:
 
     def __getattr__(name: str) -> Any:
         # Loaded on demand, so that importing the package loads nothing heavier than MLX.
         if name != "patch":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .integrations.vlm_patch import patch
+        from .integrations.patching import patch
 
         return patch
 

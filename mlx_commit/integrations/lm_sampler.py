@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit import token_stats
+from mlx_commit import active_backend, token_stats
 from mlx_commit.contract.logits import TOKEN_STATS
 from mlx_commit.ops.arguments import integer, number
 from mlx_commit.ops.distribution import Distribution
@@ -43,7 +43,7 @@ def make_sampler(
     integer(_OP, "min_tokens_to_keep", min_tokens_to_keep, 1)
     top_k = max(integer(_OP, "top_k", top_k, -1), 0)
     if temp == 0:
-        return lambda logits: token_stats(logits, temperature=0).greedy_ids.astype(mx.uint32)
+        return _greedy
     if number(_OP, "xtc_probability", xtc_probability, 0, 1):
         from mlx_lm.sample_utils import make_sampler as make_unfused_sampler
 
@@ -52,15 +52,15 @@ def make_sampler(
         return unfused
 
     def sample(logits: mx.array) -> mx.array:
-        cutoffs = [_cutoff(logits, top_p=top_p)] if 0 < top_p < 1 else []
+        cutoffs = [lowest_kept(logits, top_p=top_p)] if 0 < top_p < 1 else []
         if min_p and min_tokens_to_keep > 1:
-            floor = _cutoff(logits, top_k=min_tokens_to_keep)
+            floor = lowest_kept(logits, top_k=min_tokens_to_keep)
             cutoffs += [
-                mx.minimum(_cutoff(logits, min_p=min_p), floor),
-                _cutoff(logits, top_k=top_k),
+                mx.minimum(lowest_kept(logits, min_p=min_p), floor),
+                lowest_kept(logits, top_k=top_k),
             ]
         elif min_p or top_k:
-            cutoffs.append(_cutoff(logits, top_k=top_k, min_p=min_p))
+            cutoffs.append(lowest_kept(logits, top_k=top_k, min_p=min_p))
         cutoff = reduce(mx.maximum, cutoffs) if cutoffs else None
         source = Distribution.of(_OP, logits, {"temperature": temp}, None)
         drawn: mx.array = source.launch(TOKEN_STATS, cutoff=cutoff, keys=next_key()).sampled_ids
@@ -69,7 +69,13 @@ def make_sampler(
     return sample
 
 
-def _cutoff(logits: mx.array, **filters: Any) -> mx.array:
+def _greedy(logits: mx.array) -> mx.array:
+    if active_backend() != "cpu":  # Elsewhere MLX's own argmax does less work.
+        return mx.argmax(logits, axis=-1)
+    return token_stats(logits, temperature=0).greedy_ids.astype(mx.uint32)
+
+
+def lowest_kept(logits: mx.array, **filters: Any) -> mx.array:
     """The lowest logit that these filters keep at temperature 1."""
     source = Distribution.of(_OP, logits, filters, None)
     cutoff: mx.array | None = source.filtered()["cutoff"]

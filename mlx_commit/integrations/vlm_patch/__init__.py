@@ -1,5 +1,5 @@
-"""Put the fused ops under mlx-vlm's DiffusionGemma, LLaDA2 and Nemotron generation."""
+"""The released home of ``patch``, which :mod:`mlx_commit.integrations.patching` implements."""
 
-from mlx_commit.integrations.vlm_patch.patcher import HostChangedError, Patch, patch, unpatch
+from mlx_commit.integrations.patching import HostChangedError, Patch, patch, unpatch
 
 __all__ = ["HostChangedError", "Patch", "patch", "unpatch"]

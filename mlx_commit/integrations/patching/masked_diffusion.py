@@ -1,16 +1,21 @@
-"""Replacements for the samplers of LLaDA2 and Nemotron, with the host's argument names."""
+"""The samplers of LLaDA2 and Nemotron, with the host's argument names."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import pkgutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_commit import TokenStats, token_stats
+from mlx_commit.integrations.patching import probes
+from mlx_commit.integrations.patching.hook import Function, Hook
+from mlx_commit.integrations.patching.serving import beats_argmax
 
-Result = TypeVar("Result")
 
-
-def _host_sampler(report: Callable[[TokenStats, mx.array, float], Result]) -> Callable[..., Result]:
+def _host_sampler(
+    report: Callable[[TokenStats, mx.array, float], Any], scores: bool = True
+) -> Function:
     """A method that reads its options as these hosts do, and returns ``report`` of the draw."""
 
     def sample(
@@ -20,8 +25,10 @@ def _host_sampler(report: Callable[[TokenStats, mx.array, float], Result]) -> Ca
         top_k: int | None = None,
         top_p: float | None = None,
         rng: Callable[[], mx.array] | None = None,
-    ) -> Result:
+    ) -> Any:
         if temperature == 0:
+            if not (scores or beats_argmax()):
+                return NotImplemented
             top_k = top_p = rng = None
         elif top_p is not None and top_p <= 0:  # An empty nucleus still holds the best token.
             top_k, top_p = 1, None
@@ -55,18 +62,20 @@ def nemotron_sample(
     return stats.sampled_ids.astype(mx.uint32), confidence
 
 
-@_host_sampler
+@partial(_host_sampler, scores=False)
 def nemotron_sample_tokens(stats: TokenStats, *_: object) -> mx.array:
     return stats.sampled_ids.astype(mx.uint32)
 
 
 def nemotron_score_in_chunks(
     weight: mx.array, x: mx.array, chunks: int, return_prob: bool
-) -> mx.array | tuple[mx.array, mx.array] | None:
+) -> Any:
     """Greedy tokens from one slice of the head at a time. None declines, as in the host."""
     vocab_size, width = weight.shape
     if chunks <= 1 or vocab_size % chunks or x.shape[2:] != (width,) or x.dtype != weight.dtype:
         return None
+    if not (return_prob or beats_argmax()):
+        return NotImplemented
 
     ids, peaks, normalizers = [], [], []
     for index, rows in enumerate(mx.split(weight, chunks)):
@@ -87,3 +96,41 @@ def nemotron_score_in_chunks(
 
 def _logit_of(ids: mx.array, logits: mx.array) -> mx.array:
     return mx.take_along_axis(logits, ids[..., None], axis=-1).squeeze(-1)
+
+
+def _probe_sampler(model_class: str, sample: Function) -> Iterator[Any]:
+    kind = pkgutil.resolve_name(model_class)
+    sample = partial(sample, kind.__new__(kind))  # A sampler needs the methods, but no weights.
+    yield sample(probes.logprobs()[None] + 1, 0.0, 2, 0.55)
+    rng = probes.if_taken(sample, rng=lambda: mx.random.key(0))
+    for temperature, top_k, top_p in (0.25, None, None), (2.0, 4, 0.8), (1.0, 0, 0.55):
+        drawn = sample(probes.repeated(temperature)[None], temperature, top_k, top_p, **rng)
+        yield probes.Draws(*drawn) if isinstance(drawn, tuple) else probes.Draws(drawn)
+
+
+def _probe_chunks(score: Function) -> Iterator[Any]:
+    weight, hidden = probes.logprobs().T, mx.eye(3)[None]
+    for chunks in (1, 2, 3):
+        for return_prob in (False, True):
+            yield score(weight, hidden, chunks, return_prob)
+
+
+def _sampler_hook(model_class: str, method: str, replacement: Function) -> Hook:
+    return Hook(f"{model_class}.{method}", replacement, partial(_probe_sampler, model_class))
+
+
+_LLADA2 = "mlx_vlm.models.llada2_moe.language:"
+_NEMOTRON = "mlx_vlm.models.nemotron_labs_diffusion.language:"
+_SAMPLE = "_sample_with_temperature_topk_topp"
+
+LLADA2_HOOKS = (_sampler_hook(_LLADA2 + "LanguageModel", _SAMPLE, llada2_sample),)
+NEMOTRON_HOOKS = (
+    _sampler_hook(_NEMOTRON + "LanguageModel", _SAMPLE, nemotron_sample),
+    _sampler_hook(_NEMOTRON + "LanguageModel", "_sample_tokens", nemotron_sample_tokens),
+    Hook(
+        _NEMOTRON + "_chunked_greedy_score_weight",
+        nemotron_score_in_chunks,
+        _probe_chunks,
+        optional=True,
+    ),
+)

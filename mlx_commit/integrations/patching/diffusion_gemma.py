@@ -1,21 +1,18 @@
-"""Replacements for the helpers of DiffusionGemma's loop, with the host's argument names."""
+"""The helpers of DiffusionGemma's loop, with the host's argument names."""
 
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit import (
-    EntropyBound,
-    Proposal,
-    Threshold,
-    TokenStats,
-    token_probabilities,
-    token_stats,
-)
+from mlx_commit import EntropyBound, Proposal, Threshold, TokenStats, token_stats
+from mlx_commit.integrations.patching import probes
+from mlx_commit.integrations.patching.hook import Function, Hook
+from mlx_commit.integrations.patching.serving import beats_argmax
+from mlx_commit.integrations.patching.vlm_sampling import LOWEST_TEMPERATURE
 
 
 class _StepMemo:
@@ -65,10 +62,10 @@ def sample_canvas(
     dtype: mx.Dtype,
     temperature: float,
     rng: Callable[[], mx.array] | None = None,
-) -> mx.array:
-    from mlx_vlm.sample_utils import clamp_temperature
-
-    temperature = max(clamp_temperature(temperature), 0.0)
+) -> Any:
+    temperature = max(temperature, 0.0)
+    if 0 < temperature < LOWEST_TEMPERATURE or (temperature == 0 and not beats_argmax()):
+        return NotImplemented
     stats = token_stats(
         processed_logits,
         temperature=temperature,
@@ -111,46 +108,53 @@ def entropy_transfer_mask(entropy: mx.array, entropy_bound: float) -> mx.array:
     return EntropyBound(entropy_bound)(Proposal(entropy=entropy))
 
 
-def self_conditioning(
-    self: Any, processed_logits: mx.array, embedding_weight: mx.array | None
-) -> mx.array:
-    """The expected embedding. With a quantized table, ``embed_canvas`` works it out instead."""
-    if self.prefers_logits_self_conditioning:
-        return processed_logits
-    assert embedding_weight is not None
-    dtype = embedding_weight.dtype
-    # The host rounds the logits before its softmax, and the model's next input depends on that.
-    probabilities = token_probabilities(processed_logits.astype(dtype), dtype=dtype)
-    scale: float = self.embed_scale
-    return (probabilities @ embedding_weight) * scale
+def _probe_sample(sample: Function) -> Iterator[Any]:
+    yield sample(probes.logprobs()[None], mx.int64, 0.0)
+    rng = probes.if_taken(sample, rng=lambda: mx.random.key(0))
+    for temperature in (LOWEST_TEMPERATURE, 2.0):
+        yield probes.Draws(sample(probes.repeated(temperature)[None], mx.int32, temperature, **rng))
 
 
-def embed_canvas(
-    original: Callable[..., mx.array],
-    /,
-    self: Any,
-    canvas_ids: mx.array,
-    self_conditioning_logits: mx.array | None = None,
-    self_conditioning_embeddings: mx.array | None = None,
-) -> mx.array:
-    """Turn logits into the expected embedding here, so that the host's own softmax is skipped."""
-    if self_conditioning_logits is None or self_conditioning_embeddings is not None:
-        return original(self, canvas_ids, self_conditioning_logits, self_conditioning_embeddings)
+def _probe_probability(probability: Function) -> Iterator[mx.array]:
+    yield probability(probes.logprobs()[None] + 1, mx.array([[1, 0, 6]]))
 
-    table = self.embed_tokens
-    dtype = table(canvas_ids).dtype
-    if self.prefers_logits_self_conditioning:
-        expected = mx.quantized_matmul(
-            token_probabilities(self_conditioning_logits, dtype=dtype),
-            table.weight,
-            table.scales,
-            table.biases,
-            transpose=False,
-            group_size=table.group_size,
-            bits=table.bits,
-            mode=table.mode,
-        )
-    else:
-        logits_dtype = self_conditioning_logits.dtype
-        expected = token_probabilities(self_conditioning_logits, dtype=logits_dtype) @ table.weight
-    return original(self, canvas_ids, None, expected.astype(dtype) * self.embed_scale)
+
+def _probe_entropy(entropy: Function) -> Iterator[mx.array]:
+    yield entropy(probes.logprobs()[None] + 1)
+
+
+def _probe_confidence_mask(accept: Function) -> Iterator[mx.array]:
+    confidence = mx.array([[0.5, 0.75, 0.25, 0.875], [0.25, 0.375, 0.125, 0.875], [0.5, 1, 0, 0]])
+    unrevealed = mx.array([[True, True, True, False]] * 2 + [[False] * 4])
+    for force_all in (False, True):
+        yield accept(confidence, unrevealed, 0.5, force_all=force_all)
+
+
+def _probe_entropy_mask(accept: Function) -> Iterator[mx.array]:
+    for bound in (0.0, 0.375, 1.0):
+        yield accept(mx.array([[0.5, 0.125, 2.0, 0.25], [3.0, 4.0, 1.0, 2.0]]), bound)
+
+
+_LOOP = "mlx_vlm.generate.diffusion:"
+HOOKS = (
+    # Without this one the helpers still work, and each reads the logits for itself.
+    Hook(
+        _LOOP + "stream_diffusion_generate",
+        stream_generate,
+        fingerprints={
+            _LOOP + "stream_diffusion_generate": "1e306b2905c0097f",
+            _LOOP + "_diffusion_stable_and_confident": "48c6659e333603bb",
+        },
+        wraps=True,
+        optional=True,
+    ),
+    Hook(_LOOP + "_diffusion_sample_canvas", sample_canvas, _probe_sample),
+    Hook(_LOOP + "_diffusion_token_probability", token_probability, _probe_probability),
+    Hook(_LOOP + "_diffusion_token_entropy", token_entropy, _probe_entropy),
+    Hook(
+        _LOOP + "_diffusion_confidence_transfer_mask",
+        confidence_transfer_mask,
+        _probe_confidence_mask,
+    ),
+    Hook(_LOOP + "_diffusion_entropy_transfer_mask", entropy_transfer_mask, _probe_entropy_mask),
+)

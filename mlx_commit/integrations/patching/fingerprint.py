@@ -3,12 +3,13 @@
 import ast
 import hashlib
 import inspect
-from types import FunctionType
+from collections.abc import Callable
+from typing import Any
 
 _IGNORED_FIELDS = frozenset({"annotation", "kind", "returns", "type_comment"})
 
 
-def fingerprint(function: FunctionType) -> str:
+def fingerprint(function: Callable[..., Any]) -> str:
     """Digest the source of ``function``. Raises OSError when there is none."""
     # Given a function, `inspect` would look through someone else's `functools.wraps`.
     return fingerprint_source(inspect.getsource(function.__code__))

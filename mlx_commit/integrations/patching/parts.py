@@ -1,0 +1,44 @@
+"""The parts of the hosts that can be patched, each with its hooks."""
+
+from typing import NamedTuple
+
+from mlx_commit.integrations.patching import (
+    diffusion_gemma,
+    lm_sampling,
+    lm_top_logprobs,
+    masked_diffusion,
+    self_conditioning,
+    vlm_sampling,
+    vlm_speculation,
+    vlm_top_logprobs,
+)
+from mlx_commit.integrations.patching.hook import Hook
+
+# The releases that the tests run against.
+TESTED_VERSIONS = {"mlx_lm": "0.32.2", "mlx_vlm": "0.8.6"}
+DIFFUSION_MODELS = "diffusion_gemma", "llada2_moe", "nemotron_labs_diffusion"
+
+
+class Part(NamedTuple):
+    """What is patched, or left alone, as a whole."""
+
+    host: str
+    title: str
+    hooks: tuple[Hook, ...]
+
+
+PARTS = {
+    "mlx_lm": Part("mlx_lm", "sampling", lm_sampling.HOOKS + lm_top_logprobs.HOOKS),
+    "mlx_vlm.sampling": Part(
+        "mlx_vlm", "sampling", vlm_sampling.HOOKS + vlm_speculation.HOOKS + vlm_top_logprobs.HOOKS
+    ),
+    "diffusion_gemma": Part("mlx_vlm", "DiffusionGemma", diffusion_gemma.HOOKS + self_conditioning.HOOKS),
+    "llada2_moe": Part("mlx_vlm", "LLaDA2", masked_diffusion.LLADA2_HOOKS),
+    "nemotron_labs_diffusion": Part("mlx_vlm", "Nemotron", masked_diffusion.NEMOTRON_HOOKS),
+}
+SPARSE_DIFFUSION_GEMMA = diffusion_gemma.HOOKS + self_conditioning.SPARSE_HOOKS
+
+
+def parts_named(name: str) -> list[str]:
+    """A host's name stands for all of its parts."""
+    return [key for key, part in PARTS.items() if name in (key, part.host)]

@@ -1,0 +1,171 @@
+"""Check the hosts, and keep track of the patches that are in force."""
+
+import importlib
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from mlx_commit.integrations.patching import swaps
+from mlx_commit.integrations.patching.checks import fault
+from mlx_commit.integrations.patching.hook import Hook
+from mlx_commit.integrations.patching.parts import (
+    DIFFUSION_MODELS,
+    PARTS,
+    SPARSE_DIFFUSION_GEMMA,
+    TESTED_VERSIONS,
+    parts_named,
+)
+
+
+class HostChangedError(RuntimeError):
+    """The installed host does not behave like the code that the replacements were written for."""
+
+
+class Patch:
+    """What ``patch`` returns. Leaving it as a context manager undoes it.
+
+    Attributes:
+        models: The model types, and the other parts of the hosts, that it covers.
+        functions: The full names of the functions that it replaces.
+        skipped: Why each other function that it would have replaced is still the host's.
+    """
+
+    def __init__(
+        self,
+        models: tuple[str, ...],
+        hooks: Iterable[Hook] | None = None,
+        skipped: dict[str, str] | None = None,
+    ) -> None:
+        if hooks is None:
+            hooks = (hook for model in models for hook in PARTS[model].hooks)
+        self._hooks = tuple(hooks)
+        self.models = models
+        self.functions = tuple(hook.name for hook in self._hooks)
+        self.skipped = skipped or {}
+
+    @property
+    def active(self) -> bool:
+        return self in _active
+
+    def undo(self) -> None:
+        """Give the host its functions back, apart from those that another patch still covers."""
+        with _lock:
+            _enforce([other for other in _active if other is not self])
+
+    def __enter__(self) -> Self:
+        if not self.active:
+            raise RuntimeError("[patch] This patch has been undone. Call patch() again.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        return f"Patch(models={self.models}, functions={self.functions}, active={self.active})"
+
+
+_lock = threading.RLock()
+_active: list[Patch] = []  # Oldest first.
+
+
+def patch(
+    *models: str,
+    self_conditioning: Literal["exact", "sparse"] = "exact",
+    strict: bool | None = None,
+) -> Patch:
+    """Put the fused ops under mlx-lm or mlx-vlm, for models loaded already or later.
+
+    The change is process-wide. Patches may nest or overlap: a function stays replaced until
+    every patch that covers it is undone.
+
+    Args:
+        models: "mlx_lm", "mlx_vlm", or parts of the latter: "mlx_vlm.sampling" and the model types
+            "diffusion_gemma", "llada2_moe" and "nemotron_labs_diffusion". Default: those three.
+        self_conditioning: "sparse" approximates DiffusionGemma's expected embedding, which saves
+            a product as large as the head. The newest patch of that model decides.
+        strict: Raise for a part that cannot be patched, instead of leaving it as it is with a
+            warning. Default: if anything is named.
+
+    Raises:
+        HostChangedError: A function behaves differently from its replacement. Nothing is patched.
+    """
+    names = _checked_names(models)
+    hooks = {name: PARTS[name].hooks for name in names}
+    if self_conditioning not in ("exact", "sparse"):
+        raise ValueError(
+            f'[patch] self_conditioning must be "exact" or "sparse", not {self_conditioning!r}.'
+        )
+    if self_conditioning == "sparse":
+        if "diffusion_gemma" not in names:
+            raise ValueError('[patch] self_conditioning is for "diffusion_gemma". Name that too.')
+        hooks["diffusion_gemma"] = SPARSE_DIFFUSION_GEMMA
+    for name in names:
+        _import_host(PARTS[name].host)
+
+    with _lock:
+        faults = {hook: why for name in names for hook in hooks[name] if (why := fault(hook))}
+        blocking = {hook: why for hook, why in faults.items() if not hook.optional}
+        intact = [name for name in names if blocking.keys().isdisjoint(hooks[name])]
+        if blocking:
+            changed = [name for name in names if name not in intact]
+            _refuse(changed, intact, blocking, bool(models) if strict is None else strict)
+        result = Patch(
+            tuple(intact),
+            [hook for name in intact for hook in hooks[name] if hook not in faults],
+            {hook.name: why for hook, why in faults.items()},
+        )
+        try:
+            _enforce([*_active, result])
+        except BaseException:
+            result.undo()
+            raise
+    return result
+
+
+def unpatch() -> None:
+    """Undo every patch, those whose handle was lost included."""
+    with _lock:
+        _enforce([])
+
+
+def _enforce(patches: list[Patch]) -> None:
+    _active[:] = patches
+    swaps.install_only(hook for held in patches for hook in held._hooks)
+
+
+def _checked_names(models: tuple[str, ...]) -> list[str]:
+    for model in models:
+        if not parts_named(model):
+            raise ValueError(
+                f"[patch] Unknown model type {model!r}. Name any of mlx_vlm, {', '.join(PARTS)}, "
+                "or none for the last three."
+            )
+    return list(dict.fromkeys(x for name in models or DIFFUSION_MODELS for x in parts_named(name)))
+
+
+def _import_host(host: str) -> None:
+    try:
+        importlib.import_module(host)
+    except ImportError as error:
+        raise ImportError(
+            f"[patch] {host.replace('_', '-')} cannot be imported ({error}). "
+            'Run: pip install "mlx-commit[models]"'
+        ) from error
+
+
+def _refuse(changed: list[str], intact: list[str], faults: dict[Hook, str], strict: bool) -> None:
+    hosts = {PARTS[name].host: PARTS[name].host.replace("_", "-") for name in changed}
+    loaded = " and ".join(
+        f"{package} {importlib.import_module(host).__version__}" for host, package in hosts.items()
+    )
+    pins = " ".join(f'"{package}=={TESTED_VERSIONS[host]}"' for host, package in hosts.items())
+    details = (
+        f"{loaded}, as loaded, differs from what mlx-commit was written for.\n"
+        + "".join(f"  {hook.name} {why}\n" for hook, why in faults.items())
+        + f"Run: pip install {pins}, or remove what else patches it"
+    )
+    if strict:
+        rest = f", or patch only the rest: patch({', '.join(map(repr, intact))})" if intact else ""
+        raise HostChangedError(f"[patch] Nothing was patched: {details}{rest}")
+    warnings.warn(f"[patch] Left {', '.join(changed)} unpatched: {details}", RuntimeWarning, 3)

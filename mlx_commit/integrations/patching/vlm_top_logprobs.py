@@ -1,0 +1,98 @@
+"""The top log-probabilities of mlx-vlm's batches, without its sort of the vocabulary.
+
+The sort is written inline. So the host runs its step as if none were asked for, and they are
+filled in afterwards, from the log-probabilities that it sampled from.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_commit import top_tokens
+from mlx_commit.integrations.patching.hook import Function, Hook
+from mlx_commit.integrations.patching.sampling import MOST_TOP_TOKENS
+
+_recorded: ContextVar[list[mx.array] | None] = ContextVar("recorded_logprobs", default=None)
+
+
+def sample_batch_tokens(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    tokens, logprobs = original(*args, **kwargs)
+    if (recorded := _recorded.get()) is not None:
+        recorded.append(logprobs)
+    return tokens, logprobs
+
+
+def step(original: Function, /, self: Any) -> Any:
+    count = self.top_logprobs_k
+    if not (self.compute_logprobs and 0 < count <= MOST_TOP_TOKENS):
+        return NotImplemented
+    self.top_logprobs_k = 0
+    try:
+        with _recording() as recorded:
+            result = original(self)
+    finally:
+        self.top_logprobs_k = count
+    _fill_in(self, recorded, count)
+    return result
+
+
+def first_step(
+    original: Function,
+    /,
+    self: Any,
+    sampler: Function,
+    stop_criteria: Any,
+    compute_logprobs: bool = True,
+    top_logprobs_k: int = 0,
+) -> Any:
+    from mlx_vlm.generate.ar import GenerationBatch
+
+    if not (compute_logprobs and 0 < top_logprobs_k <= MOST_TOP_TOKENS):
+        return NotImplemented
+    with _recording() as recorded:
+        batch = original(self, sampler, stop_criteria, compute_logprobs, 0)
+    if isinstance(batch, GenerationBatch):  # A speculative batch reports none.
+        batch.top_logprobs_k = top_logprobs_k
+        _fill_in(batch, recorded, top_logprobs_k)
+    return batch
+
+
+@contextmanager
+def _recording() -> Iterator[list[mx.array]]:
+    recorded: list[mx.array] = []
+    token = _recorded.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _recorded.reset(token)
+
+
+def _fill_in(batch: Any, recorded: list[mx.array], count: int) -> None:
+    if not recorded:  # Another thread has undone the patch during the step.
+        return
+    logprobs = recorded[-1]
+    vocab = logprobs.shape[-1]
+    # The host's order: the highest id wins a tie, and impossible tokens fill up the list.
+    ranked = mx.maximum(logprobs[..., ::-1], mx.finfo(logprobs.dtype).min / 2)
+    ids = vocab - 1 - mx.maximum(top_tokens(ranked, min(count, vocab)).ids, 0)
+    batch._next_top_idx, batch._next_top_lp = ids, mx.take_along_axis(logprobs, ids, axis=-1)
+    mx.async_eval(batch._next_top_idx, batch._next_top_lp)
+
+
+_MODULE = "mlx_vlm.generate.ar:"
+_SAMPLE = {_MODULE + "_sample_batch_tokens": "FP0"}
+
+
+def _hook(name: str, replacement: Function, digest: str) -> Hook:
+    fingerprints = {_MODULE + name: digest, **_SAMPLE}
+    return Hook(_MODULE + name, replacement, fingerprints=fingerprints, wraps=True, optional=True)
+
+
+HOOKS = (
+    _hook("_sample_batch_tokens", sample_batch_tokens, *_SAMPLE.values()),
+    _hook("GenerationBatch._step", step, "FP1"),
+    _hook("PromptProcessingBatch.generate", first_step, "FP2"),
+)
