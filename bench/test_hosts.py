@@ -1,135 +1,82 @@
-"""The hosts' per-step sampling work at their real shapes, with our ops and without."""
+"""Tokens per second and whole steps through the hosts' own generation, model included."""
 
 from functools import partial
 
 import mlx.core as mx
 import pytest
 
-import mlx_commit
-from mlx_commit.benchmark.inputs import logits
-from mlx_commit.benchmark.timing import median_seconds, seconds_once
-from mlx_commit.integrations.lm_sampler import make_sampler
+from tests.requirements import require_model
 
-diffusion = pytest.importorskip("mlx_vlm.generate.diffusion")
-sample_utils = pytest.importorskip("mlx_lm.sample_utils")
-tiny_models = pytest.importorskip("tests.integrations.tiny_models")
+mlx_lm = pytest.importorskip("mlx_lm")
+mlx_vlm = pytest.importorskip("mlx_vlm")
+batches = pytest.importorskip("mlx_commit.benchmark.batches")
+whole_step = pytest.importorskip("mlx_commit.benchmark.whole_step")
 
-CANVAS, VOCAB = 256, 262144
+pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
 
-
-def describe(options):
-    return ", ".join(f"{name}={value}" for name, value in options.items())
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Once upon a time, in a village by the sea,"
 
 
-def masked_sampler(build, vocab, options):
-    """One step's sampling, as the host's call and as ours."""
-    host, x = build().language_model, logits(32, vocab)
-    theirs = partial(host._sample_with_temperature_topk_topp, x)
-    with mlx_commit.patch():
-        ours = partial(host._sample_with_temperature_topk_topp, x)
-
-    (their_ids, their_confidence), (ids, confidence) = theirs(), ours()
-    assert mx.array_equal(ids, their_ids)
-    assert mx.allclose(confidence, their_confidence, atol=1e-3)
-    return {"host": partial(theirs, **options), "ours": partial(ours, **options)}
+def load(host):
+    """In float32, since MLX's 16-bit matmuls on a CPU are so slow that they would hide the rest."""
+    model, tokenizer = host.load(require_model(SMOLLM))
+    model.set_dtype(mx.float32)
+    mx.eval(model.parameters())
+    if host is mlx_vlm:
+        tokenizer.stopping_criteria.reset([])
+    return model, tokenizer, tokenizer.encode(PROMPT)
 
 
-def lm_sampler(options):
-    x = logits(1, VOCAB)[0]
-    logprobs = x - mx.logsumexp(x, keepdims=True)
-    theirs, ours = sample_utils.make_sampler(**options), make_sampler(**options)
+def compare(target, work, host, build, steps):
+    requests = {"greedy": batches.GREEDY, "sampled": batches.SAMPLED}
+    builders = {name: partial(build, settings) for name, settings in requests.items()}
+    seconds, tokens = batches.step_seconds(host, builders, steps)
+    assert tokens["greedy", True] == tokens["greedy", False]
+    assert {len(step) for run in tokens.values() for step in run} == {8}
 
-    assert mx.array_equal(make_sampler()(logprobs), sample_utils.make_sampler()(logprobs))
-    # Draws differ, so check that ours score no lower than the last token that mlx-lm keeps.
-    for name in options.keys() - {"temp"}:
-        kept = getattr(sample_utils, f"apply_{name}")(logprobs, options[name])
-        lowest = mx.where(kept > -mx.inf, kept, mx.inf).min()
-        assert all(logprobs[0, ours(logprobs)] >= lowest for _ in range(8))
-    return {"host": partial(theirs, logprobs), "ours": partial(ours, logprobs)}
-
-
-SAMPLED = {"temperature": 0.7}
-MASKED_CASES = {
-    f"{name}, 32 x {vocab}, {describe(options)}": partial(masked_sampler, build, vocab, options)
-    for name, build, vocab in [
-        ("LLaDA2", tiny_models.llada2, 157184),
-        ("Nemotron", tiny_models.nemotron, 131072),
-    ]
-    for options in [{"temperature": 0.0}, SAMPLED, SAMPLED | {"top_k": 50, "top_p": 0.9}]
-}
-LM_CASES = {
-    f"mlx-lm's sampler, 1 x {VOCAB}, {describe(options)}": partial(lm_sampler, options)
-    for options in [
-        {"temp": 0.7, "top_k": 50},
-        {"temp": 0.7, "top_p": 0.9},
-        {"temp": 0.7, "min_p": 0.05},
-        {"temp": 0.7, "top_k": 50, "top_p": 0.9, "min_p": 0.05},
-    ]
-}
-CASES = MASKED_CASES | LM_CASES
+    for (name, patched), taken in seconds.items():
+        target(f"{work}, {name}, {'patched' if patched else 'unpatched'}", 8 / taken, unit=" tok/s")
+    greedy = min(seconds["greedy", False], seconds["greedy", True])
+    target(f"{work}, unpatched, over the greedy step", seconds["sampled", False] / greedy)
+    target(f"{work}, patched, over the greedy step", seconds["sampled", True] / greedy, at_most=1.05)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("side", ["host", "ours"])
-def test_sampling(timed, case, side):
-    timed(CASES[case]()[side], group=case)
+def test_mlx_lm_batch(target):
+    model, _, prompt = load(mlx_lm)
+    build = partial(batches.lm_batch, model, prompt)
+    compare(target, "mlx-lm, SmolLM2, a batch of 8", "mlx_lm", build, steps=30)
 
 
-@pytest.mark.target
-@pytest.mark.parametrize("case", CASES)
-def test_sampling_against_the_host(target, case):
-    seconds = median_seconds(CASES[case]())
-    target(f"{case}, against the host", seconds["host"] / seconds["ours"], at_least=20)
+def test_mlx_vlm_batch(target):
+    build = partial(batches.vlm_batch, *load(mlx_vlm))
+    compare(target, "mlx-vlm, SmolLM2, a batch of 8", "mlx_vlm.sampling", build, steps=30)
 
 
-def diffusion_gemma_step(x, sampler):
-    """One step of the host's own loop on logits `x`, returning the next canvas."""
-    model, tokenizer = tiny_models.diffusion_gemma(canvas_length=CANVAS), tiny_models.tokenizer()
-    tokenizer.stopping_criteria = lambda _: True
-    # With no columns the softmax is still computed, but not the product, which is the model's work.
-    model.diffusion_prepare_self_conditioning = lambda: mx.zeros((VOCAB, 0), mx.bfloat16)
-    canvases = []
-
-    def decoder(canvas, self_conditioning=None, **_):
-        if self_conditioning is None:
-            return x
-        mx.eval(canvas, self_conditioning)
-        canvases.append(canvas)
-        return mx.zeros((1, CANVAS, 1))  # The closing step only takes an argmax.
-
-    def step():
-        mx.random.seed(0)
-        options = {"max_tokens": CANVAS, "max_denoising_steps": 2, "diffusion_sampler": sampler}
-        list(
-            diffusion.stream_diffusion_generate(
-                *(model, tokenizer, tokenizer, mx.array([[5]]), None, None),
-                skip_special_token_ids=(),
-                **options,
-            )
-        )
-        return canvases.pop()
-
-    model.diffusion_decoder_logits = decoder
-    return step
+def test_mlx_vlm_server_groups(target):
+    build = partial(batches.vlm_groups, *load(mlx_vlm))
+    compare(target, "mlx-vlm, SmolLM2, 8 batches of 1", "mlx_vlm.sampling", build, steps=12)
 
 
-@pytest.mark.target
-@pytest.mark.parametrize("sampler", ["confidence-threshold", "entropy-bound"])
-def test_diffusion_gemma_against_the_host(target, sampler):
-    x = logits(CANVAS, VOCAB, dtype=mx.float32)
-    step = diffusion_gemma_step(x, sampler)
+def test_mlx_vlm_top_logprobs(target):
+    options = {"compute_logprobs": True, "top_logprobs_k": 20}
+    build = partial(batches.vlm_batch, *load(mlx_vlm), batches.GREEDY, **options)
+    seconds, tokens = batches.step_seconds("mlx_vlm.sampling", {"top": build}, steps=15)
+    assert tokens["top", True] == tokens["top", False]
+    for (_, patched), taken in seconds.items():
+        work = "mlx-vlm, SmolLM2, a batch of 8, greedy with 20 top logprobs"
+        target(f"{work}, {'patched' if patched else 'unpatched'}", 8 / taken, unit=" tok/s")
 
-    def out_of_reach():
-        scaled = x / 0.8
-        return mx.argmax(scaled, axis=-1), scaled.astype(mx.bfloat16)
 
-    # The host takes seconds, so one run gives both its answer and its time.
-    their_steps = []
-    host_seconds = seconds_once(lambda: their_steps.append(step()))
-    with mlx_commit.patch():
-        assert mx.array_equal(step(), their_steps[0])
-        seconds = median_seconds({"ours": step, "out of reach": out_of_reach})
+def test_diffusion_gemma_step(target):
+    found = whole_step.measure(whole_step.build_model())
+    assert found.agreement("exact") == 1
+    assert 5 < found.entropy < 9
 
-    name = f"DiffusionGemma, {CANVAS} x {VOCAB}, {sampler}"
-    target(f"{name}, against the host", host_seconds / seconds["ours"])
-    target(f"{name}, if the hooked work were free", host_seconds / seconds["out of reach"])
+    work = f"DiffusionGemma, {whole_step.CANVAS} x {whole_step.WIDTH} x {whole_step.VOCAB}"
+    target(f"{work}, the head's matmul", found.head_seconds, unit=" s")
+    for side, cost in found.sides.items():
+        ratio, megabytes = (1.7, 350) if side == "sparse" else (None, None)
+        target(f"{work}, {side}, a step over that", cost.seconds / found.head_seconds, at_most=ratio)
+        target(f"{work}, {side}, memory", cost.peak_bytes / 1e6, at_most=megabytes, unit=" MB")
+    target(f"{work}, sparse, the host's tokens", 100 * found.agreement("sparse"), unit="%")

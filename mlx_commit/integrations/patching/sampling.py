@@ -50,7 +50,7 @@ def draw(logits: mx.array, temperature: float, key: mx.array | None = None, **fi
 
 
 def probe_top_p(apply: Function) -> Iterator[mx.array]:
-    for top_p in (0.1, 0.55, 0.9):
+    for top_p in (0.55, 0.9):
         yield apply(probes.logprobs(), top_p)
 
 

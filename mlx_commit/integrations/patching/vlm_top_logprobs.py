@@ -83,7 +83,7 @@ def _fill_in(batch: Any, recorded: list[mx.array], count: int) -> None:
 
 
 _MODULE = "mlx_vlm.generate.ar:"
-_SAMPLE = {_MODULE + "_sample_batch_tokens": "FP0"}
+_SAMPLE = {_MODULE + "_sample_batch_tokens": "d0a46ffce4edeb94"}
 
 
 def _hook(name: str, replacement: Function, digest: str) -> Hook:
@@ -93,6 +93,6 @@ def _hook(name: str, replacement: Function, digest: str) -> Hook:
 
 HOOKS = (
     _hook("_sample_batch_tokens", sample_batch_tokens, *_SAMPLE.values()),
-    _hook("GenerationBatch._step", step, "FP1"),
-    _hook("PromptProcessingBatch.generate", first_step, "FP2"),
+    _hook("GenerationBatch._step", step, "730caf3d77bb960d"),
+    _hook("PromptProcessingBatch.generate", first_step, "f4e3c881c7e7e764"),
 )
