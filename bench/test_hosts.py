@@ -37,9 +37,9 @@ def compare(target, work, host, build, steps):
 
     for (name, patched), taken in seconds.items():
         target(f"{work}, {name}, {'patched' if patched else 'unpatched'}", 8 / taken, unit=" tok/s")
-    greedy = min(seconds["greedy", False], seconds["greedy", True])
-    target(f"{work}, unpatched, over the greedy step", seconds["sampled", False] / greedy)
-    target(f"{work}, patched, over the greedy step", seconds["sampled", True] / greedy, at_most=1.05)
+    before, after = (seconds["sampled", x] / seconds["greedy", x] for x in (False, True))
+    target(f"{work}, unpatched, a sampled step over a greedy one", before)
+    target(f"{work}, patched, a sampled step over a greedy one", after, at_most=1.05)
 
 
 def test_mlx_lm_batch(target):

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_commit import EntropyBound, Proposal, Threshold, TokenStats, token_stats
 from mlx_commit.integrations.patching import probes
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import beats_argmax
+from mlx_commit.integrations.patching.serving import beats_a_reduction
 from mlx_commit.integrations.patching.vlm_sampling import LOWEST_TEMPERATURE
 
 
@@ -64,7 +64,7 @@ def sample_canvas(
     rng: Callable[[], mx.array] | None = None,
 ) -> Any:
     temperature = max(temperature, 0.0)
-    if 0 < temperature < LOWEST_TEMPERATURE or (temperature == 0 and not beats_argmax()):
+    if 0 < temperature < LOWEST_TEMPERATURE or (temperature == 0 and not beats_a_reduction()):
         return NotImplemented
     stats = token_stats(
         processed_logits,

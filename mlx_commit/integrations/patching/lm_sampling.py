@@ -8,14 +8,14 @@ import mlx.core as mx
 from mlx_commit import token_stats
 from mlx_commit.integrations.patching import probes, sampling
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import beats_argmax, can_read
+from mlx_commit.integrations.patching.serving import beats_a_reduction, can_read
 
 # On fewer logits, MLX's argmax is done before our op has been set up.
 _FEWEST_GREEDY_LOGITS = 1 << 16
 
 
 def greedy_sampler(logprobs: mx.array) -> Any:
-    if not (logprobs.size >= _FEWEST_GREEDY_LOGITS and can_read(logprobs) and beats_argmax()):
+    if not (logprobs.size >= _FEWEST_GREEDY_LOGITS and can_read(logprobs) and beats_a_reduction()):
         return NotImplemented
     return token_stats(logprobs, temperature=0).greedy_ids.astype(mx.uint32)
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_commit import TokenStats, token_stats
 from mlx_commit.integrations.patching import probes
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import beats_argmax
+from mlx_commit.integrations.patching.serving import beats_a_reduction
 
 
 def _host_sampler(
@@ -27,7 +27,7 @@ def _host_sampler(
         rng: Callable[[], mx.array] | None = None,
     ) -> Any:
         if temperature == 0:
-            if not (scores or beats_argmax()):
+            if not (scores or beats_a_reduction()):
                 return NotImplemented
             top_k = top_p = rng = None
         elif top_p is not None and top_p <= 0:  # An empty nucleus still holds the best token.
@@ -74,7 +74,7 @@ def nemotron_score_in_chunks(
     vocab_size, width = weight.shape
     if chunks <= 1 or vocab_size % chunks or x.shape[2:] != (width,) or x.dtype != weight.dtype:
         return None
-    if not (return_prob or beats_argmax()):
+    if not (return_prob or beats_a_reduction()):
         return NotImplemented
 
     ids, peaks, normalizers = [], [], []

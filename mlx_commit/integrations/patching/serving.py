@@ -18,8 +18,8 @@ def is_fused_under_vmap() -> bool:
     return active_backend() != "cpu" or native.primitive().module is not None
 
 
-def beats_argmax() -> bool:
-    """On a GPU, MLX's argmax is one kernel that does less than ours."""
+def beats_a_reduction() -> bool:
+    """On a GPU, MLX's argmax or logsumexp is one kernel that does less than ours."""
     return active_backend() == "cpu"
 
 

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -10,7 +11,7 @@ import mlx.core as mx
 from mlx_commit import token_stats
 from mlx_commit.integrations.patching import probes, sampling
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import beats_argmax, can_read, is_fused_under_vmap
+from mlx_commit.integrations.patching.serving import beats_a_reduction, can_read, is_fused_under_vmap
 from mlx_commit.integrations.patching.vlm_speculation import shares_noise
 
 # Some releases raise a lower temperature to this one, so those calls are left to the host.
@@ -31,13 +32,29 @@ def top_p_sampling(
 
 def greedy_argmax(logits: mx.array) -> Any:
     """The host normalises first, and in 16 bits that rounding decides between close tokens."""
-    if not (can_read(logits) and beats_argmax()):
+    if not (can_read(logits) and beats_a_reduction()):
         return NotImplemented
-    stats = token_stats(logits, temperature=0)
-    if logits.dtype != mx.float32:
-        logprobs = logits - stats.log_normalizer[..., None].astype(logits.dtype)
-        stats = token_stats(logprobs, temperature=0)
-    return stats.greedy_ids.astype(mx.uint32)
+    scores = logits if logits.dtype == mx.float32 else _normalized(logits)
+    return token_stats(scores, temperature=0).greedy_ids.astype(mx.uint32)
+
+
+def sample_batch_tokens(
+    logits: mx.array,
+    sampler: Function,
+    *,
+    greedy: bool,
+    compute_logprobs: bool,
+    top_logprobs_k: int,
+    positions: list[int],
+) -> Any:
+    """Without the host's logsumexp, unless it goes on to report the log-probabilities."""
+    from mlx_vlm.generate.ar import _sample_with_positions
+
+    is_reported = compute_logprobs or top_logprobs_k
+    if greedy or is_reported or not (can_read(logits) and beats_a_reduction()):
+        return NotImplemented
+    logprobs, row_ids = _normalized(logits), [0] * len(logits)
+    return _sample_with_positions(sampler, logprobs, row_ids=row_ids, positions=positions), logprobs
 
 
 def sample_one(self: Any, logprobs: mx.array, key: mx.array) -> Any:
@@ -48,6 +65,11 @@ def sample_without_key(filters: str, self: Any, logprobs: mx.array) -> Any:
     if 0 < self.top_p < 1:  # The host calls `top_p_sampling`.
         return NotImplemented
     return _draw(getattr(self, filters)(logprobs), self.temperature)
+
+
+def _normalized(logits: mx.array) -> mx.array:
+    normalizer = token_stats(logits, temperature=0).log_normalizer
+    return logits - normalizer[..., None].astype(logits.dtype)
 
 
 def _draw(logits: mx.array, temperature: float, key: mx.array | None = None, **filters: Any) -> Any:
@@ -66,6 +88,12 @@ def _probe_top_p_sampling(sample: Function) -> Iterator[probes.Draws]:
 def _probe_greedy(choose: Function) -> Iterator[mx.array]:
     yield choose(probes.logprobs())
     yield choose(mx.array([[0.0, 2**-10, -1.0]], mx.bfloat16))  # Tied once it is normalised.
+
+
+def _probe_batch(sample: Function) -> Iterator[Any]:
+    echo = SimpleNamespace(sample_target=lambda logprobs, **rows: (logprobs, rows))
+    unreported = {"greedy": False, "compute_logprobs": False, "top_logprobs_k": 0}
+    yield sample(probes.logprobs() + 1, echo, positions=[4, 0, 7], **unreported)
 
 
 def _seeded_sampler_hooks(module: str, filters: str) -> tuple[Hook, ...]:
@@ -95,6 +123,7 @@ HOOKS = (
     Hook(_MODULE + "categorical_sampling", categorical_sampling, sampling.probe_categorical),
     Hook(_MODULE + "top_p_sampling", top_p_sampling, _probe_top_p_sampling),
     Hook(_MODULE + "greedy_argmax", greedy_argmax, _probe_greedy, optional=True),
+    Hook("mlx_vlm.generate.ar:_sample_batch_tokens", sample_batch_tokens, _probe_batch, optional=True),
     *_seeded_sampler_hooks("mlx_vlm.generate.ar", "_apply_top_k"),
     *_seeded_sampler_hooks("mlx_vlm.server.generation", "_apply_filters"),
 )

@@ -18,11 +18,16 @@ from mlx_commit.integrations.patching.sampling import MOST_TOP_TOKENS
 _recorded: ContextVar[list[mx.array] | None] = ContextVar("recorded_logprobs", default=None)
 
 
-def sample_batch_tokens(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    tokens, logprobs = original(*args, **kwargs)
+def record_logprobs(
+    sampler: Function,
+    logprobs: mx.array,
+    *,
+    row_ids: list[int] | None = None,
+    positions: list[int] | None = None,
+) -> Any:
     if (recorded := _recorded.get()) is not None:
         recorded.append(logprobs)
-    return tokens, logprobs
+    return NotImplemented
 
 
 def step(original: Function, /, self: Any) -> Any:
@@ -83,16 +88,19 @@ def _fill_in(batch: Any, recorded: list[mx.array], count: int) -> None:
 
 
 _MODULE = "mlx_vlm.generate.ar:"
-_SAMPLE = {_MODULE + "_sample_batch_tokens": "d0a46ffce4edeb94"}
+_RECORDING = {
+    _MODULE + "_sample_batch_tokens": "d0a46ffce4edeb94",
+    _MODULE + "_sample_with_positions": "418dc267cd27a493",
+}
 
 
-def _hook(name: str, replacement: Function, digest: str) -> Hook:
-    fingerprints = {_MODULE + name: digest, **_SAMPLE}
+def _step_hook(name: str, replacement: Function, digest: str) -> Hook:
+    fingerprints = {_MODULE + name: digest, **_RECORDING}
     return Hook(_MODULE + name, replacement, fingerprints=fingerprints, wraps=True, optional=True)
 
 
 HOOKS = (
-    _hook("_sample_batch_tokens", sample_batch_tokens, *_SAMPLE.values()),
-    _hook("GenerationBatch._step", step, "730caf3d77bb960d"),
-    _hook("PromptProcessingBatch.generate", first_step, "f4e3c881c7e7e764"),
+    Hook(_MODULE + "_sample_with_positions", record_logprobs, fingerprints=_RECORDING, optional=True),
+    _step_hook("GenerationBatch._step", step, "730caf3d77bb960d"),
+    _step_hook("PromptProcessingBatch.generate", first_step, "f4e3c881c7e7e764"),
 )
