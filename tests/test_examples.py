@@ -30,3 +30,10 @@ def test_drafts_halve_the_passes_of_copying_and_editing(capsys):
     for name, edit in {"spelling": "address", "grammar": "has two", "json": ": 9000,"}.items():
         assert edit in answers[name]
         assert ratios[name] >= 2
+
+
+@pytest.mark.models
+def test_a_quantised_drafter_saves_passes_of_its_target(capsys):
+    require_model(SMOLLM)
+    tokens, _, _, passes, *_ = output_of("verify_drafts.py", capsys)[-1].split()
+    assert int(tokens) >= 1.5 * int(passes)

@@ -10,18 +10,13 @@ from mlx_vlm.generate import diffusion
 from mlx_commit import patch
 from tests.integrations import tiny_models
 from tests.integrations.tiny_models import generate_ids
+from tests.integrations.watching import patched
 
 UNSURE, SURE = 1, 40  # Scales of the logits.
 NO_END = {"eos_token_id": tiny_models.VOCAB_SIZE}
 EARLY_STOP = {"generation_config": {"stability_threshold": 0, "confidence_threshold": 1e-9}}
 
-pytestmark = pytest.mark.only_on("fallback", "native", "gpu")
-
-
-@pytest.fixture
-def launches(backend):
-    """The kernels that have run on the backend under test. Falling back is a failure."""
-    return backend.launches
+pytestmark = pytest.mark.only_on("native", "gpu")
 
 
 def gemma(sharpness, **config):
@@ -76,21 +71,21 @@ CASES = [
 @pytest.mark.parametrize("sharpness", [UNSURE, SURE])
 @pytest.mark.parametrize(("build", "options", "kernels"), CASES)
 def test_greedy_tokens_are_identical_and_come_from_our_kernels(
-    build, options, kernels, sharpness, launches, caplog
+    build, options, kernels, sharpness, backend, caplog
 ):
     model = build(sharpness)
     expected = generate(model, **options)
     assert len(expected) == 16
-    assert not launches
-    with patch():
+    assert not backend.launches
+    with patched(backend, model.config.model_type) as launches:
         assert generate(model, **options) == expected
     assert set(launches) == kernels
     assert "compilation failed" not in caplog.text
 
 
 @pytest.mark.parametrize("build", [gemma, llada2, nemotron])
-def test_sharpened_logits_commit_several_tokens_a_step(build, launches):
-    with patch():
+def test_sharpened_logits_commit_several_tokens_a_step(build, backend):
+    with patched(backend, build(SURE).config.model_type) as launches:
         generate(build(UNSURE))
         unsure = launches.count(STATS)
         launches.clear()
@@ -99,10 +94,10 @@ def test_sharpened_logits_commit_several_tokens_a_step(build, launches):
 
 
 @pytest.mark.parametrize("build", [gemma, llada2, nemotron])
-def test_sampling_is_seeded_and_undo_restores_the_hosts_draws(build, launches):
+def test_sampling_is_seeded_and_undo_restores_the_hosts_draws(build, backend):
     model, options = build(1), {"temperature": 1.3, "top_k": 20, "top_p": 0.9, "max_tokens": 8}
     before = generate(model, **options)
-    with patch():
+    with patched(backend, model.config.model_type) as launches:
         first, again, other = (generate(model, seed=seed, **options) for seed in (0, 0, 1))
     assert first == again != other
     launches.clear()
@@ -113,11 +108,11 @@ def test_sampling_is_seeded_and_undo_restores_the_hosts_draws(build, launches):
 @pytest.mark.parametrize("options", [{}, ENTROPY_BOUND])
 @pytest.mark.parametrize(("temperature", "reads"), [(0.0, 1), (1.0, 1), (0.7, 2)])
 def test_diffusion_gemmas_helpers_share_their_read_of_the_logits(
-    options, temperature, reads, launches
+    options, temperature, reads, backend
 ):
     # With EARLY_STOP each step also asks for the entropy. A draw at a temperature other than the
     # scores' is a read of its own.
-    with patch():
+    with patched(backend, "diffusion_gemma") as launches:
         generate(gemma(UNSURE, **EARLY_STOP), temperature=temperature, **options)
     steps = launches.count("accept_threshold") + launches.count("accept_ranked")
     assert steps == 14
@@ -138,10 +133,20 @@ def test_shared_statistics_are_those_of_the_step_and_its_draw(temperature, monke
         return call
 
     helpers = diffusion._diffusion_token_probability, diffusion._diffusion_token_entropy
-    with patch(), monkeypatch.context() as spies:
+    with patch("diffusion_gemma"), monkeypatch.context() as spies:
         for theirs in helpers:
             name = theirs.__name__
             spies.setattr(diffusion, name, compared(getattr(diffusion, name), theirs))
         generate(model, temperature=temperature)
     assert len(checked) == 2
     assert min(checked.values()) > 2
+
+
+@pytest.mark.only_on("fallback")
+@pytest.mark.parametrize("build", [gemma, quantized_gemma, llada2, nemotron])
+def test_the_hosts_code_stays_where_pure_mlx_would_serve(build, backend):
+    model = build(UNSURE)
+    expected = generate(model, temperature=0.9)
+    with patched(backend, model.config.model_type) as launches:
+        assert generate(model, temperature=0.9) == expected
+    assert not launches

@@ -103,7 +103,7 @@ def _probe_sampler(model_class: str, sample: Function) -> Iterator[Any]:
     sample = partial(sample, kind.__new__(kind))  # A sampler needs the methods, but no weights.
     yield sample(probes.logprobs()[None] + 1, 0.0, 2, 0.55)
     rng = probes.if_taken(sample, rng=lambda: mx.random.key(0))
-    for temperature, top_k, top_p in (0.25, None, None), (2.0, 4, 0.8), (1.0, 0, 0.55):
+    for temperature, top_k, top_p in (0.25, None, None), (2.0, 4, 0.8), (1.0, 2, 1.0):
         drawn = sample(probes.repeated(temperature)[None], temperature, top_k, top_p, **rng)
         yield probes.Draws(*drawn) if isinstance(drawn, tuple) else probes.Draws(drawn)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mlx_commit.integrations.vlm_patch.fingerprint import fingerprint_source
+from mlx_commit.integrations.patching.fingerprint import fingerprint_source
 
 SOURCE = """\
 def pick(x, k=None, *, axis=-1):
