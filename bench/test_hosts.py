@@ -77,6 +77,8 @@ def test_diffusion_gemma_step(target):
     target(f"{work}, the head's matmul", found.head_seconds, unit=" s")
     for side, cost in found.sides.items():
         ratio, megabytes = (1.7, 350) if side == "sparse" else (None, None)
-        target(f"{work}, {side}, a step over that", cost.seconds / found.head_seconds, at_most=ratio)
+        target(
+            f"{work}, {side}, a step over that", cost.seconds / found.head_seconds, at_most=ratio
+        )
         target(f"{work}, {side}, memory", cost.peak_bytes / 1e6, at_most=megabytes, unit=" MB")
     target(f"{work}, sparse, the host's tokens", 100 * found.agreement("sparse"), unit="%")

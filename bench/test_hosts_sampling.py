@@ -61,7 +61,9 @@ MASKED_CASES = {
     for options in [{"temperature": 0.0}, SAMPLED, SAMPLED | {"top_k": 50, "top_p": 0.9}]
 }
 LM_CASES = {
-    f"mlx-lm's logsumexp and sampler, 1 x {VOCAB}, {describe(options)}": partial(lm_sampler, options)
+    f"mlx-lm's logsumexp and sampler, 1 x {VOCAB}, {describe(options)}": partial(
+        lm_sampler, options
+    )
     for options in [
         {"temp": 0.7, "top_k": 50},
         {"temp": 0.7, "top_p": 0.9},

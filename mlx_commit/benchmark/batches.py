@@ -99,7 +99,9 @@ def step_seconds(
 
     Every batch takes one step in turn, so that all have the same context and the same machine.
     """
-    batches = {(name, patched): build() for patched in (False, True) for name, build in builders.items()}
+    batches = {
+        (name, patched): build() for patched in (False, True) for name, build in builders.items()
+    }
     seconds, tokens = defaultdict(list), defaultdict(list)
     for _ in range(_WARM_UP_STEPS + steps):
         for patched in (False, True):

@@ -12,7 +12,17 @@ from mlx_commit import __version__
 from mlx_commit.cli.terminal import note
 
 _PROGRAM = "mlx-commit"
-_COMMANDS = ("fill", "generate", "transcribe", "run", "eval", "importance", "tune", "doctor", "bench")
+_COMMANDS = (
+    "fill",
+    "generate",
+    "transcribe",
+    "run",
+    "eval",
+    "importance",
+    "tune",
+    "doctor",
+    "bench",
+)
 
 
 class _Parser(argparse.ArgumentParser):

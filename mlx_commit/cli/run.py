@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="exact",
         help="sparse approximates DiffusionGemma's second product with its table (default: exact)",
     )
-    parser.add_argument("module", metavar="MODULE", help="such as mlx_lm.server or mlx_vlm.generate")
+    parser.add_argument(
+        "module", metavar="MODULE", help="such as mlx_lm.server or mlx_vlm.generate"
+    )
     arguments = parser.add_argument(
         "arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="the command's own arguments"
     )
@@ -67,7 +69,9 @@ def _command(name: str, arguments: list[str]) -> tuple[metadata.EntryPoint, list
     if arguments and f"{name}.{arguments[0]}" in commands.names:  # As in `mlx_vlm server`.
         name, arguments = f"{name}.{arguments[0]}", arguments[1:]
     if name not in commands.names:
-        raise ValueError(f"There is no {name!r}. Choose one of: {', '.join(sorted(commands.names))}.")
+        raise ValueError(
+            f"There is no {name!r}. Choose one of: {', '.join(sorted(commands.names))}."
+        )
     return commands[name], arguments
 
 

@@ -164,7 +164,9 @@ def test_mlx_lm_generates_alone_in_batches_and_with_a_drafter(folder, fused):
 
     def speculative():
         options = {"max_tokens": 6, "sampler": lm_utils.make_sampler(**best)}
-        return [x[::2] for x in speculative_generate_step(mx.array(PROMPT), model, model, **options)]
+        return [
+            x[::2] for x in speculative_generate_step(mx.array(PROMPT), model, model, **options)
+        ]
 
     for generate in (alone, batched, speculative):
         expected = generate()

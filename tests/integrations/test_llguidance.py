@@ -15,7 +15,10 @@ from tests.integrations import tokenizer_kinds
 
 SCHEMA = {
     "type": "object",
-    "properties": {"ok": {"type": "boolean"}, "n": {"type": "integer", "minimum": 0, "maximum": 99}},
+    "properties": {
+        "ok": {"type": "boolean"},
+        "n": {"type": "integer", "minimum": 0, "maximum": 99},
+    },
     "required": ["ok", "n"],
     "additionalProperties": False,
     "x-guidance": {"whitespace_flexible": False},

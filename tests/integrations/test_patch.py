@@ -10,8 +10,7 @@ import types
 import mlx.core as mx
 import pytest
 from mlx_lm import sample_utils
-from mlx_vlm.generate import ar
-from mlx_vlm.generate import diffusion
+from mlx_vlm.generate import ar, diffusion
 from mlx_vlm.models.llada2_moe import language as llada2
 from mlx_vlm.models.nemotron_labs_diffusion import language as nemotron
 

@@ -80,7 +80,11 @@ def top_logprobs(choice):
 def test_concurrent_requests_get_the_unpatched_answers_from_our_kernels(host, model, tmp_path):
     kernels, output = tmp_path / "kernels", tmp_path / "patched"
     arguments = [f"{host}.server", "--model", model]
-    common = {"model": model, "messages": [{"role": "user", "content": "<5>"}], "max_tokens": TOKENS}
+    common = {
+        "model": model,
+        "messages": [{"role": "user", "content": "<5>"}],
+        "max_tokens": TOKENS,
+    }
     never_end = {str(tiny_models.EOS_ID): -100}
     bodies = [
         common | settings | {"logit_bias": never_end | settings.get("logit_bias", {})}
@@ -100,7 +104,9 @@ def test_concurrent_requests_get_the_unpatched_answers_from_our_kernels(host, mo
         assert top_logprobs(ours) == [pytest.approx(x, abs=1e-4) for x in top_logprobs(theirs)]
     assert all(len(choice["message"]["content"].split()) == TOKENS for choice in actual)
     of_three = actual[len(CERTAIN)]
-    for token, top in zip(of_three["message"]["content"].split(), top_logprobs(of_three), strict=True):
+    for token, top in zip(
+        of_three["message"]["content"].split(), top_logprobs(of_three), strict=True
+    ):
         assert token in list(top)[:3]
 
     assert {"token_stats", "find_cutoff", "top_tokens"} <= set(kernels.read_text().split())

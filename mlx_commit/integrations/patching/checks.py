@@ -24,7 +24,9 @@ def fault(hook: Hook) -> str | None:
             return "has changed its arguments"
         for path, digest in hook.fingerprints.items():
             if fingerprint(hosts_own(path)) != digest:
-                return "has changed" if path == hook.path else f"relies on {path}, which has changed"
+                return (
+                    "has changed" if path == hook.path else f"relies on {path}, which has changed"
+                )
         if hook.probe and not _behave_alike(hook.probe, original, hook.around(original)):
             return "has changed its results"
     except Exception as error:  # Code that we have never seen can raise anything.

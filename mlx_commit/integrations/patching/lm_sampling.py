@@ -28,6 +28,8 @@ _MODULE = "mlx_lm.sample_utils:"
 HOOKS = (
     Hook(_MODULE + "apply_top_p", sampling.apply_top_p, sampling.probe_top_p),
     Hook(_MODULE + "apply_top_k", sampling.apply_top_k, sampling.probe_top_k),
-    Hook(_MODULE + "categorical_sampling", sampling.categorical_sampling, sampling.probe_categorical),
+    Hook(
+        _MODULE + "categorical_sampling", sampling.categorical_sampling, sampling.probe_categorical
+    ),
     Hook(_MODULE + "greedy_sampler", greedy_sampler, _probe_greedy, optional=True),
 )

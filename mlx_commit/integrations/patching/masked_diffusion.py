@@ -67,9 +67,7 @@ def nemotron_sample_tokens(stats: TokenStats, *_: object) -> mx.array:
     return stats.sampled_ids.astype(mx.uint32)
 
 
-def nemotron_score_in_chunks(
-    weight: mx.array, x: mx.array, chunks: int, return_prob: bool
-) -> Any:
+def nemotron_score_in_chunks(weight: mx.array, x: mx.array, chunks: int, return_prob: bool) -> Any:
     """Greedy tokens from one slice of the head at a time. None declines, as in the host."""
     vocab_size, width = weight.shape
     if chunks <= 1 or vocab_size % chunks or x.shape[2:] != (width,) or x.dtype != weight.dtype:

@@ -32,7 +32,9 @@ PARTS = {
     "mlx_vlm.sampling": Part(
         "mlx_vlm", "sampling", vlm_sampling.HOOKS + vlm_speculation.HOOKS + vlm_top_logprobs.HOOKS
     ),
-    "diffusion_gemma": Part("mlx_vlm", "DiffusionGemma", diffusion_gemma.HOOKS + self_conditioning.HOOKS),
+    "diffusion_gemma": Part(
+        "mlx_vlm", "DiffusionGemma", diffusion_gemma.HOOKS + self_conditioning.HOOKS
+    ),
     "llada2_moe": Part("mlx_vlm", "LLaDA2", masked_diffusion.LLADA2_HOOKS),
     "nemotron_labs_diffusion": Part("mlx_vlm", "Nemotron", masked_diffusion.NEMOTRON_HOOKS),
 }

@@ -11,7 +11,11 @@ import mlx.core as mx
 from mlx_commit import token_stats
 from mlx_commit.integrations.patching import probes, sampling
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import beats_a_reduction, can_read, is_fused_under_vmap
+from mlx_commit.integrations.patching.serving import (
+    beats_a_reduction,
+    can_read,
+    is_fused_under_vmap,
+)
 from mlx_commit.integrations.patching.vlm_speculation import shares_noise
 
 # Some releases raise a lower temperature to this one, so those calls are left to the host.
@@ -123,7 +127,9 @@ HOOKS = (
     Hook(_MODULE + "categorical_sampling", categorical_sampling, sampling.probe_categorical),
     Hook(_MODULE + "top_p_sampling", top_p_sampling, _probe_top_p_sampling),
     Hook(_MODULE + "greedy_argmax", greedy_argmax, _probe_greedy, optional=True),
-    Hook("mlx_vlm.generate.ar:_sample_batch_tokens", sample_batch_tokens, _probe_batch, optional=True),
+    Hook(
+        "mlx_vlm.generate.ar:_sample_batch_tokens", sample_batch_tokens, _probe_batch, optional=True
+    ),
     *_seeded_sampler_hooks("mlx_vlm.generate.ar", "_apply_top_k"),
     *_seeded_sampler_hooks("mlx_vlm.server.generation", "_apply_filters"),
 )

@@ -49,5 +49,9 @@ def start_rounds(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 HOOKS = tuple(
     Hook(f"mlx_vlm.speculative.utils:{name}", start_rounds, wraps=True, optional=True)
-    for name in ("run_speculative_rounds", "run_speculative_server_rounds", "make_speculative_batch")
+    for name in (
+        "run_speculative_rounds",
+        "run_speculative_server_rounds",
+        "make_speculative_batch",
+    )
 )

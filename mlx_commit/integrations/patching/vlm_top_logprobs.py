@@ -100,7 +100,9 @@ def _step_hook(name: str, replacement: Function, digest: str) -> Hook:
 
 
 HOOKS = (
-    Hook(_MODULE + "_sample_with_positions", record_logprobs, fingerprints=_RECORDING, optional=True),
+    Hook(
+        _MODULE + "_sample_with_positions", record_logprobs, fingerprints=_RECORDING, optional=True
+    ),
     _step_hook("GenerationBatch._step", step, "730caf3d77bb960d"),
     _step_hook("PromptProcessingBatch.generate", first_step, "f4e3c881c7e7e764"),
 )
