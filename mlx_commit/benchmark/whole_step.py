@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 from unittest import mock
@@ -80,7 +81,7 @@ def build_model(canvas: int = CANVAS, width: int = WIDTH, vocab: int = VOCAB) ->
 
 
 def measure(model: Any, sides: Sequence[str] = tuple(SIDES), steps: int = 1) -> WholeStep:
-    """The median of ``steps`` steps for each side, with the head's matmul timed between them."""
+    """The median of ``steps`` steps for each side, with the head's matmul timed around them."""
     table = model.model.decoder.embed_tokens
     vocab, width = table.weight.shape
     tokenizer = _numbered_words(vocab)
@@ -90,11 +91,12 @@ def measure(model: Any, sides: Sequence[str] = tuple(SIDES), steps: int = 1) -> 
     entropy = float(stats.entropy.mean())
     del stats
 
-    head_seconds, costs = [], {}
+    head = partial(table.as_linear, hidden)
+    head_seconds, costs = [seconds_once(head)], {}
     for side in sides:
-        head_seconds.append(seconds_once(lambda: table.as_linear(hidden)))
         with SIDES[side]():
             costs[side] = _generate(model, tokenizer, steps)
+        head_seconds.append(seconds_once(head))
     return WholeStep(statistics.median(head_seconds), entropy, costs)
 
 

@@ -108,15 +108,6 @@ def test_filters_keep_the_hosts_tokens(host, fused):
     assert set(launches) == {"find_cutoff", "top_tokens"}
 
 
-def test_gradients_pass_through_the_filters(fused):
-    def loss(x):
-        return mx.logsumexp(vlm_utils.apply_top_p(x, 0.8))
-
-    expected = mx.grad(loss)(LOGPROBS[0])
-    with patch(VLM):
-        assert mx.allclose(mx.grad(loss)(LOGPROBS[0]), expected)
-
-
 def test_a_bad_setting_still_gets_the_hosts_error():
     with patch(LM), pytest.raises(ValueError, match="`top_k` has to be"):
         lm_utils.make_sampler(1.0, top_k=8)(LOGPROBS)

@@ -21,7 +21,7 @@ MOST_TOP_TOKENS = 256  # Beyond this, `top_tokens` is not fused.
 def apply_top_p(logprobs: mx.array, top_p: float) -> Any:
     if not (can_read(logprobs) and isinstance(top_p, float) and 0 < top_p < 1):
         return NotImplemented
-    cutoff = lowest_kept(mx.stop_gradient(logprobs), top_p=top_p)
+    cutoff = lowest_kept(logprobs, top_p=top_p)
     cutoff = cutoff.reshape(*logprobs.shape[:-1], 1).astype(logprobs.dtype)
     return mx.where(logprobs < cutoff, -mx.inf, logprobs)
 
@@ -33,7 +33,7 @@ def apply_top_k(logprobs: mx.array, top_k: int) -> Any:
     if not 0 < top_k <= min(MOST_TOP_TOKENS, logprobs.shape[-1] - 1):
         return NotImplemented
     # An id of -1 means that every finite token is in already, so any other id may stand in.
-    ids = mx.stop_gradient(mx.maximum(top_tokens(mx.stop_gradient(logprobs), top_k).ids, 0))
+    ids = mx.maximum(top_tokens(logprobs, top_k).ids, 0)
     nothing = mx.full(logprobs.shape, -mx.inf, logprobs.dtype)
     return mx.put_along_axis(nothing, ids, mx.take_along_axis(logprobs, ids, axis=-1), axis=-1)
 
