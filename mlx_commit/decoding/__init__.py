@@ -1,22 +1,36 @@
 """Decoding loops that drive a model with the fused ops. They need nothing but MLX."""
 
-from mlx_commit.decoding.adapters import decode_causal_canvas, decode_masks
+from mlx_commit.decoding.adapters import decode_causal_canvas, decode_masks, masked_block_model
 from mlx_commit.decoding.autoregressive import decode_tokens
-from mlx_commit.decoding.canvas import Canvas, Commit, decode_canvas
+from mlx_commit.decoding.blocks import Blocks, decode_blocks
+from mlx_commit.decoding.canvas import Canvas, decode_canvas
+from mlx_commit.decoding.deciders import Commit
 from mlx_commit.decoding.lookup import PromptLookup
 from mlx_commit.decoding.protocols import (
+    BlockModel,
+    BlockRow,
     CanvasModel,
     CanvasRow,
     CausalModel,
     Drafter,
+    FeedbackModel,
+    LastStep,
     MaskedModel,
     TokenIds,
 )
 from mlx_commit.decoding.results import DecodeError, DecodeInterrupt, Decoding, Result, Step
+from mlx_commit.decoding.schedules import EarlyStop, Progress, even_share, linear
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
+from mlx_commit.decoding.state import Unshifted
+from mlx_commit.decoding.stepping import BatchDecoding
+from mlx_commit.decoding.views import TokenView
 
 __all__ = [
     "GREEDY",
+    "BatchDecoding",
+    "BlockModel",
+    "BlockRow",
+    "Blocks",
     "Canvas",
     "CanvasModel",
     "CanvasRow",
@@ -26,15 +40,25 @@ __all__ = [
     "DecodeInterrupt",
     "Decoding",
     "Drafter",
+    "EarlyStop",
+    "FeedbackModel",
+    "LastStep",
     "MaskedModel",
+    "Progress",
     "PromptLookup",
     "Result",
     "Sampling",
     "Step",
     "Stopping",
     "TokenIds",
+    "TokenView",
+    "Unshifted",
+    "decode_blocks",
     "decode_canvas",
     "decode_causal_canvas",
     "decode_masks",
     "decode_tokens",
+    "even_share",
+    "linear",
+    "masked_block_model",
 ]

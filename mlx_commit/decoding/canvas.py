@@ -1,23 +1,31 @@
 """The rolling canvas: propose, commit, shift each row by its own length, refill the tail."""
 
 import dataclasses
-import functools
 import itertools
-import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit import CommitPolicy, TokenStats
-from mlx_commit.decoding.deciders import Evidence, PolicyDecider, RuleDecider
-from mlx_commit.decoding.protocols import CanvasModel, CanvasRow
-from mlx_commit.decoding.results import Decoding, Reason, Step
-from mlx_commit.decoding.rows import Guess, Row, check_logits
+from mlx_commit import AcceptanceRule, CommitPolicy, CommitState, TokenStats, commit_step
+from mlx_commit.decoding.checks import check_logits, require_type
+from mlx_commit.decoding.deciders import Commit, accept_by_row, proposal_for
+from mlx_commit.decoding.device import Table, mask_of, padded_ids, read_back
+from mlx_commit.decoding.protocols import CanvasModel, CanvasRow, FeedbackModel, LastStep
+from mlx_commit.decoding.results import Reason, Step
+from mlx_commit.decoding.rows import Guesses
+from mlx_commit.decoding.sampler import Sampler
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
-from mlx_commit.ops.acceptance import RuleFunction, as_rule
+from mlx_commit.decoding.state import Shift, Unshifted
+from mlx_commit.decoding.stepping import BatchDecoding, BatchRow, Loop, RowSettings
+from mlx_commit.ops.arguments import integer
 
-Commit = CommitPolicy | RuleFunction
+# A policy may have its jumps turned off, so waiting needs a limit of its own.
+_MAX_IDLE_STEPS = 256
+_DEFAULT_POLICY = CommitPolicy()
+_POLICY_STATE_FILL = Unshifted(1), Unshifted(), Unshifted()  # `commit_step` shifts it itself
+_STATS_FILL = {"sampled_ids": -1, "greedy_ids": -1}
 
 
 @dataclass(frozen=True)
@@ -27,20 +35,26 @@ class Canvas:
     With `vocab_size`, open positions hold the last proposal and the tail is refilled with random
     ids. With `mask_id`, every open position holds the mask. `causal` says that a position sees
     only those before it, so it is a candidate only if the proposal left all of them as they were.
+
+    `state_fill` is what new positions of the model's state hold: a number, an array, `Unshifted()`
+    or a tree of those like the state. With `feedback`, the model also gets a `LastStep`.
     """
 
     width: int
     vocab_size: int | None = None
     mask_id: int | None = None
     causal: bool = False
+    state_fill: Any = field(default=0, hash=False)
+    feedback: bool = False
 
     def __post_init__(self) -> None:
-        if self.width < 1:
-            raise ValueError(f"the canvas width must be at least 1, not {self.width}")
+        integer("Canvas", "width", self.width, 1)
         if (self.vocab_size is None) == (self.mask_id is None):
             raise ValueError("a canvas needs exactly one of vocab_size and mask_id")
-        if self.vocab_size is not None and self.vocab_size < 1:
-            raise ValueError(f"vocab_size must be at least 1, not {self.vocab_size}")
+        if self.mask_id is None:
+            integer("Canvas", "vocab_size", self.vocab_size, 1)
+        else:
+            integer("Canvas", "mask_id", self.mask_id, 0)
 
     @property
     def waiting_helps(self) -> bool:
@@ -49,152 +63,215 @@ class Canvas:
 
 
 def decode_canvas(
-    model: CanvasModel,
+    model: CanvasModel | FeedbackModel,
     prompts: Sequence[Sequence[int]],
     canvas: Canvas,
-    stopping: Stopping,
+    stopping: Stopping | Sequence[Stopping],
     *,
-    commit: Commit | None = None,
-    sampling: Sampling = GREEDY,
+    commit: Commit | Sequence[Commit | None] | None = None,
+    sampling: Sampling | Sequence[Sampling] = GREEDY,
     seeds: Sequence[int] | None = None,
-) -> Decoding:
+) -> BatchDecoding:
     """Continue each prompt under a budget policy (by default `CommitPolicy()`) or a rule.
 
     Where waiting cannot help, a policy jumps at once. A position that a rule accepts keeps its
     token, which the model sees, and is committed once all before it are accepted too.
 
-    A row's randomness comes from its prompt and its seed, never from the rest of the batch.
-    `seeds` gives each row its own in place of `sampling.seed`, to sample one prompt many times.
+    `stopping`, `commit` and `sampling` may be lists with one for each prompt. A row's randomness
+    comes from its prompt and its seed, never from the rest of the batch. `seeds` gives each row
+    its own in place of `sampling.seed`, to sample one prompt many times.
     """
-    if seeds is None:
-        seeds = [sampling.pick_seed()] * len(prompts)
-    if len(seeds) != len(prompts):
-        raise ValueError(f"got {len(seeds)} seeds for {len(prompts)} prompts")
-    decider: PolicyDecider | RuleDecider
-    if callable(commit):
-        decider = RuleDecider(as_rule(commit))
-    else:
-        policy = commit or CommitPolicy()
-        stop_ids = tuple(dict.fromkeys((*stopping.stop_token_ids, *policy.stop_token_ids)))
-        stopping = dataclasses.replace(stopping, stop_token_ids=stop_ids)
-        policy = dataclasses.replace(policy, stop_token_ids=stop_ids)
-        decider = PolicyDecider(policy, len(prompts), canvas.width, may_wait=canvas.waiting_helps)
-    rows = [
-        _RollingRow(index, prompt, stopping, canvas, seed)
-        for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
-    ]
-    return Decoding(_steps(model, rows, canvas, decider, sampling), len(rows))
+    return BatchDecoding(Rolling(model, canvas), prompts, stopping, sampling, commit, seeds)
 
 
-class _RollingRow(Row):
+class RollingRow(BatchRow):
     def __init__(
-        self, index: int, prompt: Sequence[int], stopping: Stopping, canvas: Canvas, seed: int
+        self, index: int, prompt: Sequence[int], settings: RowSettings, canvas: Canvas
     ) -> None:
-        super().__init__(index, prompt, stopping)
+        super().__init__(index, prompt, settings)
         self.canvas = canvas
-        self.generator = random.Random(f"{seed} {self.prompt}")
         self.token_ids = self._refill(canvas.width)
-        self.fixed: dict[int, Guess] = {}  # by offset: accepted, but not yet reached by the prefix
+        # By position in the output: accepted by a rule, but not yet reached by the prefix.
+        self.fixed: dict[int, tuple[int, float, float]] = {}
+        self.is_open = bytearray([True]) * canvas.width
+        self.rolled = canvas.width
         self.idle_steps = 0
+        self.patience = 1
+        commit = settings.commit
+        self.rule = commit if isinstance(commit, AcceptanceRule) else None
+        self.policy = commit if isinstance(commit, CommitPolicy) else _DEFAULT_POLICY
+        if self.rule is None:
+            self._adopt(self.policy)
 
-    def view(self) -> CanvasRow:
-        return CanvasRow(self.index, self.context, tuple(self.token_ids), self.remaining)
+    def follow_policy(self, guesses: Guesses, length: int, jumped: bool) -> Step:
+        self._check_progress(
+            guesses, length, "a jump_failure_budget of 1 or more always lets a jump through"
+        )
+        reason: Reason = "jump" if jumped else "budget" if length else "wait"
+        return self._roll(guesses, range(length), length, reason)
 
-    def candidates(self) -> list[bool]:
-        return [i < self.remaining and i not in self.fixed for i in range(self.canvas.width)]
+    def follow_rule(self, guesses: Guesses, mask: list[bool]) -> Step:
+        accepted = list(itertools.compress(range(len(mask)), mask))
+        self._check_progress(guesses, len(accepted), "a rule must accept at least one candidate")
+        start = len(self.generated)
+        if self.fixed:
+            ids, confidence, entropy = map(list, guesses)
+            for position, guess in self.fixed.items():
+                offset = position - start
+                ids[offset], confidence[offset], entropy[offset] = guess
+            guesses = Guesses(tuple(ids), tuple(confidence), tuple(entropy))
+        for offset in accepted:
+            self.is_open[offset] = False
+        length = (self.is_open + b"\1").index(True)
+        for position in range(start, start + length):
+            self.fixed.pop(position, None)
+        self.fixed |= {
+            start + offset: (guesses[0][offset], guesses[1][offset], guesses[2][offset])
+            for offset in accepted
+            if offset >= length
+        }
+        self.is_open = self.is_open[length:] + b"\1" * length
+        return self._roll(guesses, accepted, length, "rule")
 
-    def advance(self, guesses: list[Guess], decider: PolicyDecider | RuleDecider) -> Step:
-        self.check_usable(guesses)
-        accepted = {offset: guess for offset, guess in enumerate(guesses) if guess.accepted}
+    def _adopt(self, policy: CommitPolicy) -> None:
+        """Make the policy and the stopping agree on the stop ids, and the policy fit the canvas."""
+        stop_ids = tuple(dict.fromkeys((*self.stopping.stop_token_ids, *policy.stop_token_ids)))
+        if extra := [token for token in policy.stop_token_ids if 0 <= token < 2**31]:
+            all_ids = tuple(dict.fromkeys((*self.stopping.stop_token_ids, *extra)))
+            self.stopping = dataclasses.replace(self.stopping, stop_token_ids=all_ids)
+        limit = policy.max_ponder_steps if self.canvas.waiting_helps else 1
+        self.policy = dataclasses.replace(policy, stop_token_ids=stop_ids, max_ponder_steps=limit)
+        if self.canvas.waiting_helps:
+            self.patience = max(_MAX_IDLE_STEPS, limit or 0, policy.stagnation_threshold)
+
+    def _check_progress(self, guesses: Guesses, accepted: int, advice: str) -> None:
+        self.check_usable(guesses.confidence[0])
         self.idle_steps = 0 if accepted else self.idle_steps + 1
-        if self.idle_steps >= decider.patience:
-            raise self.error(f"the row cannot advance; {decider.advice}")
+        if self.idle_steps >= self.patience:
+            raise self.error(f"the row cannot advance; {advice}")
 
-        reason: Reason = "rule"
-        if isinstance(decider, PolicyDecider):
-            reason = "jump" if guesses[0].jumped else "budget" if accepted else "wait"
-        guesses = [self.fixed.get(offset, guess) for offset, guess in enumerate(guesses)]
-        self.fixed |= {i: guess._replace(accepted=False) for i, guess in accepted.items()}
-        length = next(offset for offset in itertools.count() if offset not in self.fixed)
-        step = self.commit(guesses[: self.remaining], length, reason)
-        self._roll(guesses, length)
+    def _roll(self, guesses: Guesses, accepted: Sequence[int], length: int, reason: Reason) -> Step:
+        step = self.commit(guesses, accepted, length, reason)
+        self.context += step.token_ids
+        self.rolled = length
+        if self.canvas.mask_id is None:
+            self.token_ids = guesses.token_ids[length:] + self._refill(length)
+        elif not self.stop_reason:
+            token_ids = [self.canvas.mask_id] * self.canvas.width
+            for position, (token, _, _) in self.fixed.items():
+                token_ids[position - len(self.generated)] = token
+            self.token_ids = tuple(token_ids)
         return step
 
-    def _roll(self, guesses: list[Guess], length: int) -> None:
-        mask_id = self.canvas.mask_id
-        token_ids = [
-            guess.token if mask_id is None or offset in self.fixed else mask_id
-            for offset, guess in enumerate(guesses)
-        ]
-        self.token_ids = token_ids[length:] + self._refill(length)
-        self.fixed = {i - length: guess for i, guess in self.fixed.items() if i >= length}
-
-    def _refill(self, count: int) -> list[int]:
+    def _refill(self, count: int) -> tuple[int, ...]:
         if self.canvas.mask_id is not None:
-            return [self.canvas.mask_id] * count
-        return self.generator.choices(range(self.canvas.vocab_size or 0), k=count)
+            return (self.canvas.mask_id,) * count
+        return tuple(self.noise(self.canvas.vocab_size or 0, count)) if count else ()
 
 
-def _steps(
-    model: CanvasModel,
-    rows: list[_RollingRow],
-    canvas: Canvas,
-    decider: PolicyDecider | RuleDecider,
-    sampling: Sampling,
-) -> Iterator[Step]:
-    state = None
-    while rows:
-        views = tuple(row.view() for row in rows)
-        logits, state = _checked(model(views, state), len(rows), canvas.width)
+class Rolling(Loop[RollingRow]):
+    def __init__(self, model: Any, canvas: Canvas) -> None:
+        super().__init__(model)
+        self.canvas = require_type("canvas", canvas, Canvas)
+        self._rows: list[RollingRow] = []
 
-        contexts = [view.context for view in views]
-        stats = sampling.stats(logits, contexts, [row.generator for row in rows])
-        token_ids = mx.array([row.token_ids for row in rows])
-        candidates = mx.array([row.candidates() for row in rows])
-        if canvas.causal:
-            candidates &= _follows_unchanged(stats, token_ids)
-        remaining = mx.array([min(row.remaining, canvas.width) for row in rows])
-        margin = functools.partial(sampling.margin, logits, contexts)
-        guesses = decider(Evidence(stats, token_ids, candidates, remaining, margin))
+    def new_row(self, index: int, prompt: Sequence[int], settings: RowSettings) -> RollingRow:
+        return RollingRow(index, prompt, settings, self.canvas)
 
-        lengths = []
-        for row, row_guesses in zip(rows, guesses, strict=True):
-            step = row.advance(row_guesses, decider)
-            lengths.append(step.length)
-            yield step
+    def run_pass(self, rows: list[RollingRow]) -> Iterator[Step]:
+        self._carry_over(rows)
+        width = self.canvas.width
+        remaining = [min(row.remaining, width) for row in rows]
+        logits = self._call_model(rows, max(remaining))
+        sampler = Sampler([row.sampling for row in rows], (row.context for row in rows))
+        stats = sampler.stats(logits, (row.generator for row in rows))
+        if logits.shape[1] < width:
+            stats = TokenStats(*map(self._widened, stats))
+        self._stats = stats
 
-        if state is not None:
-            state = _shift_left(state, mx.array(lengths))
-        unfinished = [place for place, row in enumerate(rows) if not row.stop_reason]
-        if unfinished and len(unfinished) < len(rows):
-            decider.keep_rows(mx.array(unfinished))
-            state = None if state is None else state[mx.array(unfinished)]
-        rows = [rows[place] for place in unfinished]
+        rules = [row.rule for row in rows]
+        has_rules = any(rule is not None for rule in rules)
+        candidates = accepted = decision = None
+        if has_rules or self.canvas.causal or min(remaining) < width:
+            candidates = self._candidates(rows, stats)
+        if has_rules:
+            canvases = [row.token_ids for row in rows]
+            proposal = proposal_for(
+                rules, stats, lambda: self._widened(sampler.margin(logits)), canvases
+            )
+            accepted = accept_by_row(
+                rules, proposal, candidates & ~mx.isnan(stats.sampled_confidence)
+            )
+        if any(rule is None for rule in rules):
+            decision, self._policy_state = commit_step(
+                stats, self._policy_state, self._policies, valid_mask=candidates
+            )
 
+        masks = lengths = jumps = ()
+        with self.clock:
+            if accepted is not None:
+                masks = read_back(accepted, stats[:5], decision)
+            if decision is not None:
+                lengths = read_back(decision.commit_lengths, stats[:5], decision.jump_rows)
+                jumps = Table(decision.jump_rows)[0]
+        sampled_ids, sampled_confidence, entropy = map(Table, (*stats[:2], stats.entropy))
+        for place, row in enumerate(rows):
+            if row.stop_reason:
+                continue
+            ids, confidence = sampled_ids, sampled_confidence
+            if row.rule is None and jumps[place]:
+                ids, confidence = Table(stats.greedy_ids), Table(stats.greedy_confidence)
+            guesses = Guesses(ids[place], confidence[place], entropy[place])
+            if row.rule is None:
+                yield row.follow_policy(guesses, lengths[place], jumps[place])
+            else:
+                yield row.follow_rule(guesses, masks[place])
 
-def _checked(
-    output: tuple[mx.array, mx.array | None], batch: int, width: int
-) -> tuple[mx.array, mx.array | None]:
-    if isinstance(output, mx.array):
-        raise ValueError("a canvas model must return its logits and a state, which may be None")
-    logits, state = output
-    check_logits(logits, batch, width)
-    if state is not None and state.shape[:2] != (batch, width):
-        raise ValueError(
-            f"the model returned a state of shape {list(state.shape)}, not [{batch}, {width}, ...]"
-        )
-    return logits, state
+    def _carry_over(self, rows: list[RollingRow]) -> None:
+        """Bring what the last pass left into line with the rows of this one."""
+        before = {row.index: place for place, row in enumerate(self._rows)}
+        places, lengths = [before.get(row.index) for row in rows], [row.rolled for row in rows]
+        shift = Shift(places, lengths, len(before), self.canvas.width)
+        if not shift.keeps_rows:
+            policies = [row.policy for row in rows]
+            self._policies = policies[0] if len(set(policies)) == 1 else policies
+        self._rows = rows
+        if all(place is None for place in places):
+            self._state: Any = None
+            self._last: LastStep | None = None
+            self._policy_state = CommitState.initial(len(rows), self.canvas.width)
+            return
+        self._state = shift(self._state, self.canvas.state_fill)
+        if not shift.keeps_rows:
+            self._policy_state = shift(self._policy_state, _POLICY_STATE_FILL)
+        if self.canvas.feedback:
+            idle_steps = mx.array([row.idle_steps for row in rows])
+            self._last = LastStep(shift(self._stats, _STATS_FILL), mx.array(lengths), idle_steps)
 
+    def _call_model(self, rows: list[RollingRow], reach: int) -> mx.array:
+        views = tuple(CanvasRow(r.index, r.context, r.token_ids, r.remaining) for r in rows)
+        with self.clock:
+            output = self.model(views, self._state, *[self._last] * self.canvas.feedback)
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            raise ValueError("a canvas model must return its logits and a state, which may be None")
+        logits: mx.array
+        logits, self._state = output
+        batch, width = len(rows), self.canvas.width
+        # Positions that no row can reach may be left out.
+        is_cut = isinstance(logits, mx.array) and logits.ndim == 3 and logits.shape[1] == reach
+        check_logits(logits, batch, reach if is_cut else width)
+        if self._state is not None:  # a move that changes nothing, for its checks
+            Shift(range(batch), (), batch, width)(self._state, self.canvas.state_fill)
+        return logits
 
-def _follows_unchanged(stats: TokenStats, token_ids: mx.array) -> mx.array:
-    """The positions before which the canvas already held what a commit or a jump would write."""
-    changed = (stats.sampled_ids != token_ids) | (stats.greedy_ids != token_ids)
-    return mx.array(mx.cumsum(changed, axis=-1, inclusive=False) == 0)
+    def _candidates(self, rows: list[RollingRow], stats: TokenStats) -> mx.array:
+        candidates = mask_of([row.is_open[: row.remaining] for row in rows], self.canvas.width)
+        if not self.canvas.causal:
+            return candidates
+        # Only where the canvas before already held what a commit or a jump would write.
+        token_ids = padded_ids([row.token_ids for row in rows])
+        changed = (stats.sampled_ids != token_ids) | (stats.greedy_ids != token_ids)
+        return candidates & (mx.cumsum(changed, axis=-1, inclusive=False) == 0)
 
-
-def _shift_left(state: mx.array, lengths: mx.array) -> mx.array:
-    """Shift `[batch, width, ...]` along the canvas by each row's length, with zeros behind."""
-    batch, width = state.shape[:2]
-    padded = mx.concatenate([state, mx.zeros_like(state[:, :1])], axis=1)
-    sources = mx.minimum(mx.arange(width) + lengths[:, None], width)
-    return padded[mx.arange(batch)[:, None], sources]
+    def _widened(self, array: mx.array) -> mx.array:
+        return mx.pad(array, [(0, 0), (0, self.canvas.width - array.shape[1])])

@@ -1,72 +1,106 @@
-"""The device's side of a canvas step: from statistics to the positions that are accepted."""
+"""From a step's statistics to the positions that are accepted, under each row's own rule."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit import AcceptanceRule, CommitPolicy, CommitState, Proposal, TokenStats, commit_step
-from mlx_commit.decoding.rows import Guess, read_back
+from mlx_commit import (
+    AcceptanceRule,
+    CommitPolicy,
+    Proposal,
+    TokenStats,
+    fused_commit_failure_rate,
+)
+from mlx_commit.decoding.device import padded_ids
+from mlx_commit.ops.acceptance import RuleFunction, as_rule
 
-# A policy may have its jumps turned off, so waiting needs a limit of its own.
-_MAX_IDLE_STEPS = 256
-
-
-class Evidence(NamedTuple):
-    """What a step knows about its `[batch, width]` positions."""
-
-    stats: TokenStats
-    canvas: mx.array
-    candidates: mx.array
-    remaining: mx.array
-    margin: Callable[[], mx.array]
+Commit = CommitPolicy | RuleFunction
 
 
-class PolicyDecider:
-    """Accepts a prefix of each row through `commit_step`."""
+def commit_for_row(commit: Any, place: int, rows: int) -> CommitPolicy | AcceptanceRule | None:
+    """A row's policy or rule. Rows come and go, so each gets its own entry of a rule's arrays."""
+    if commit is None or isinstance(commit, CommitPolicy):
+        return commit
+    if not callable(commit) or isinstance(commit, type):
+        raise ValueError(f"commit must be a CommitPolicy or an acceptance rule, not {commit!r}")
+    return _narrowed(as_rule(commit), place, rows)
 
-    def __init__(self, policy: CommitPolicy, batch: int, width: int, *, may_wait: bool) -> None:
-        self.policy = policy if may_wait else dataclasses.replace(policy, max_ponder_steps=1)
-        self.state = CommitState.initial(batch, width)
-        slowest = max(_MAX_IDLE_STEPS, policy.max_ponder_steps or 0, policy.stagnation_threshold)
-        self.patience = slowest if may_wait else 1
-        self.advice = "a jump_failure_budget of 1 or more always lets a jump through"
 
-    def __call__(self, evidence: Evidence) -> list[list[Guess]]:
-        stats = evidence.stats
-        decision, self.state = commit_step(
-            stats,
-            self.state,
-            self.policy,
-            remaining_lengths=evidence.remaining,
-            valid_mask=evidence.candidates,
+def _narrowed(rule: AcceptanceRule, place: int, rows: int) -> AcceptanceRule:
+    if not dataclasses.is_dataclass(rule) or not type(rule).__module__.startswith("mlx_commit."):
+        return rule
+    changes: dict[str, Any] = {}
+    for name, value in vars(rule).items():
+        if name == "rules":
+            parts = tuple(_narrowed(part, place, rows) for part in value)
+            if any(new is not old for new, old in zip(parts, value, strict=True)):
+                changes[name] = parts
+        elif isinstance(value, mx.array) and value.ndim > (name == "stop_token_ids"):
+            if len(value) not in (1, rows):
+                raise ValueError(f"the rule has {len(value)} values of {name} for {rows} prompts")
+            changes[name] = value[place % len(value)]
+    return dataclasses.replace(rule, **changes) if changes else rule
+
+
+def proposal_for(
+    rules: Sequence[AcceptanceRule | None],
+    stats: TokenStats,
+    margin: Callable[[], mx.array],
+    canvas: Sequence[Sequence[int]],
+) -> Proposal:
+    """A proposal with the costly fields only if some rule may read them."""
+
+    def is_read(field: str) -> bool:
+        return any(rule is not None and rule.may_read(field) for rule in rules)
+
+    return Proposal.from_stats(
+        stats,
+        margin=margin() if is_read("margin") else None,
+        draft_ids=padded_ids(canvas, stats.entropy.shape[1]) if is_read("draft_ids") else None,
+    )
+
+
+def accept_by_row(
+    rules: Sequence[AcceptanceRule | None], proposal: Proposal, candidates: mx.array
+) -> mx.array:
+    """Each row's accepted positions. Rows that share a rule share its launch."""
+    distinct = list({id(rule): rule for rule in rules}.values())
+    if len(distinct) == 1 and distinct[0] is not None:
+        return distinct[0](proposal, candidates)
+    accepted = mx.zeros_like(candidates)
+    for rule in distinct:
+        if rule is not None:
+            own_rows = mx.array([[each is rule] for each in rules])
+            accepted = accepted | rule(proposal, candidates & own_rows)
+    return accepted
+
+
+@dataclasses.dataclass(frozen=True)
+class WithinBudget(AcceptanceRule):
+    """A policy as a rule: the first candidates that fit its budget, or else its jump's budget."""
+
+    policy: CommitPolicy
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("confidence", "entropy")
+
+    def accept(self, proposal: Proposal, candidates: mx.array) -> mx.array:
+        assert proposal.confidence is not None and proposal.entropy is not None
+        policy = self.policy
+        failure_rate = fused_commit_failure_rate(
+            proposal.confidence,
+            proposal.entropy,
+            eps=policy.eps,
+            entropy_weight=policy.entropy_weight,
+            confidence_power=policy.confidence_power,
+            top_k=policy.top_k,
+            min_p=policy.min_p,
+            target_confidence=policy.target_confidence,
+            failure_budget=policy.failure_budget,
         )
-        jumped = decision.jump_rows[:, None]
-        confidence = mx.where(jumped, stats.greedy_confidence, stats.sampled_confidence)
-        accepted = mx.arange(confidence.shape[1]) < decision.commit_lengths[:, None]
-        return read_back(decision.commit_token_ids, confidence, stats.entropy, accepted, jumped)
-
-    def keep_rows(self, rows: mx.array) -> None:
-        self.state = CommitState(*(field[rows] for field in self.state))
-
-
-class RuleDecider:
-    """Accepts any positions of each row through an acceptance rule."""
-
-    patience = 1
-    advice = "a rule must accept at least one candidate"
-
-    def __init__(self, rule: AcceptanceRule) -> None:
-        self.rule = rule
-
-    def __call__(self, evidence: Evidence) -> list[list[Guess]]:
-        stats = evidence.stats
-        margin = evidence.margin() if self.rule.may_read("margin") else None
-        proposal = Proposal.from_stats(stats, margin=margin, draft_ids=evidence.canvas)
-        usable = evidence.candidates & ~mx.isnan(stats.sampled_confidence)
-        accepted = self.rule(proposal, usable)
-        return read_back(stats.sampled_ids, stats.sampled_confidence, stats.entropy, accepted)
-
-    def keep_rows(self, rows: mx.array) -> None:
-        """A rule remembers nothing between steps."""
+        risk = mx.cumsum(mx.where(candidates, failure_rate, 0), axis=1)
+        fits = candidates & (risk < policy.failure_budget)
+        return mx.where(fits.any(axis=1, keepdims=True), fits, risk < policy.jump_failure_budget)

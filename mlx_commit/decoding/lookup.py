@@ -1,9 +1,12 @@
 """Drafts that cost no model: guess that the text repeats itself, give or take an edit."""
 
-import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlx_commit.decoding.protocols import TokenIds
+from mlx_commit.decoding.views import TokenView
+from mlx_commit.ops.arguments import integer
 
 # A match's score gains 1 with each token that agrees, and keeps this share of what it had.
 _KEPT_AFTER_AGREEMENT = 0.9
@@ -25,38 +28,53 @@ class PromptLookup:
     max_tokens: int = 24
 
     def __post_init__(self) -> None:
-        if self.max_tokens < 1:
-            raise ValueError(f"a draft's max_tokens must be at least 1, not {self.max_tokens}")
+        integer("PromptLookup", "max_tokens", self.max_tokens, 1)
 
-    def __call__(self, token_ids: TokenIds, /) -> TokenIds:
-        matches = _matches(token_ids)
-        score, end = max(((score, end) for end, score in matches.items()), default=(0.0, 0))
+    @property
+    def reads_views(self) -> bool:
+        """True, unless a subclass has a call of its own, which may expect tuples."""
+        return type(self).__call__ is PromptLookup.__call__
+
+    def __call__(self, token_ids: Sequence[int], /) -> TokenIds:
+        # Within a decode the text only grows, so only its new tokens need reading.
+        notes = token_ids.notes if isinstance(token_ids, TokenView) else {}
+        if _Matches not in notes:
+            notes[_Matches] = _Matches()
+        matches = notes[_Matches]
+        matches.read(token_ids[len(matches.text) :])
+        score, end = max(zip(matches.scores.values(), matches.scores, strict=True), default=(0, 0))
         # A rejected guess still costs a position in the pass, so a weak match earns a short draft.
-        return token_ids[end : end + min(self.max_tokens, int(2 * score**2))]
+        return tuple(matches.text[end : end + min(self.max_tokens, int(2 * score**2))])
 
 
-def _matches(token_ids: TokenIds) -> dict[int, float]:
-    """Align the last tokens with earlier ones, and score each position at which a match ends."""
-    backwards = token_ids[::-1]
-    scores: dict[int, float] = {}
-    for age in reversed(range(min(_RECENT_TOKENS, len(token_ids)))):
-        extended = {len(token_ids) - copy: 1.0 for copy in _older_copies(backwards, age)}
-        for end, score in scores.items():
-            if token_ids[end] == backwards[age]:
-                moves = {end + 1: 1 + _KEPT_AFTER_AGREEMENT * score}
-            else:  # the token either replaced the one at `end` or was inserted before it
-                moves = dict.fromkeys((end + 1, end), _KEPT_AFTER_EDIT * score)
-            for new_end, new_score in moves.items():
-                if new_score > extended.get(new_end, _LOWEST_SCORE):
-                    extended[new_end] = new_score
-        scores = extended
-    return scores
+class _Matches:
+    """Aligns a text's last tokens with earlier ones, and scores each place where a match ends."""
 
+    def __init__(self) -> None:
+        self.text: list[int] = []
+        self.scores: dict[int, float] = {}
+        self._ends: dict[int, list[int]] = defaultdict(list)  # the place after each copy of a token
 
-def _older_copies(backwards: TokenIds, age: int) -> list[int]:
-    """The next few places in the reversed text that hold the same token as `age`."""
-    places = [age]
-    with contextlib.suppress(ValueError):
-        while len(places) <= _COPIES_PER_TOKEN:
-            places.append(backwards.index(backwards[age], places[-1] + 1))
-    return places[1:]
+    def read(self, token_ids: Sequence[int]) -> None:
+        first_aligned = len(token_ids) - _RECENT_TOKENS
+        if first_aligned > 0:
+            self.scores = {}
+        for place, token in enumerate(token_ids):
+            self.text.append(token)
+            if place >= first_aligned:
+                self._align(token)
+            self._ends[token].append(len(self.text))
+
+    def _align(self, token: int) -> None:
+        text = self.text
+        extended = dict.fromkeys(self._ends[token][-_COPIES_PER_TOKEN:], 1.0)
+        for end, score in self.scores.items():
+            if text[end] == token:
+                score = 1 + _KEPT_AFTER_AGREEMENT * score
+            elif (score := _KEPT_AFTER_EDIT * score) <= _LOWEST_SCORE:
+                continue
+            elif score > extended.get(end, 0):  # the token was inserted before the one at `end`
+                extended[end] = score
+            if score > extended.get(end + 1, 0):  # it agrees with that one, or replaces it
+                extended[end + 1] = score
+        self.scores = extended

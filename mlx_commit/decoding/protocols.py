@@ -1,8 +1,10 @@
 """What the loops ask of a model. Each protocol is one call, so a function will do."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
+
+from mlx_commit import TokenStats
 
 TokenIds = tuple[int, ...]
 
@@ -35,14 +37,54 @@ class CanvasRow(NamedTuple):
 
 
 class CanvasModel(Protocol):
-    def __call__(
-        self, rows: tuple[CanvasRow, ...], state: mx.array | None, /
-    ) -> tuple[mx.array, mx.array | None]:
-        """Logits `[len(rows), width, vocab]`, and any per-position state `[len(rows), width, ...]`.
+    def __call__(self, rows: tuple[CanvasRow, ...], state: Any, /) -> tuple[mx.array, Any]:
+        """Logits `[len(rows), width, vocab]`, and a state: None, an array or a tree of arrays.
 
-        The state comes back in the next call, shifted with each row's canvas and with zeros
-        behind. It is `None` in the first call.
+        The state comes back in the next call, with each `[len(rows), width, ...]` array shifted
+        along with its row's canvas, as `Canvas.state_fill` says. It is `None` in the first call.
         """
+
+
+class LastStep(NamedTuple):
+    """What the previous step found, for the rows of this one."""
+
+    stats: TokenStats
+    """Each field `[batch, width]`, shifted with the canvas. New positions have id -1, and zeros."""
+    lengths: mx.array
+    """How many tokens each row committed. A row that has just joined has the canvas's width."""
+    idle_steps: mx.array
+    """For how many steps each row has accepted nothing."""
+
+
+class FeedbackModel(Protocol):
+    def __call__(
+        self, rows: tuple[CanvasRow, ...], state: Any, last: LastStep | None, /
+    ) -> tuple[mx.array, Any]:
+        """A `CanvasModel` for a canvas with `feedback=True`. `last` is None in the first call."""
+
+
+class BlockRow(NamedTuple):
+    """One unfinished row of a batch, as a block model sees it."""
+
+    row: int
+    """The row's place among the prompts."""
+    context: TokenIds
+    """The prompt and the finished blocks. It only ever grows."""
+    block: TokenIds
+    """The block under way: accepted tokens, and masks or noise."""
+    positions: tuple[int, ...]
+    """The offsets into `block` whose logits are wanted."""
+    remaining: int
+    """How many tokens the row may have after `context`, this block's included."""
+    step: int
+    """The steps that this block has had so far."""
+    temperature: float
+    """The schedule's temperature for this step. The loop applies it to the logits."""
+
+
+class BlockModel(Protocol):
+    def __call__(self, rows: tuple[BlockRow, ...], /) -> mx.array:
+        """Logits `[len(rows), n, vocab]` at each row's `positions`, padded to the most, `n`."""
 
 
 class Drafter(Protocol):

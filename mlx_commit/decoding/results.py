@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
+from mlx_commit.decoding.device import Clock
 from mlx_commit.decoding.protocols import TokenIds
 
-Reason = Literal["budget", "jump", "wait", "rule", "next", "draft"]
-StopReason = Literal["stop", "length", "loop"]
+Reason = Literal["budget", "jump", "wait", "rule", "block", "next", "draft"]
+StopReason = Literal["stop", "length", "loop", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,9 @@ class Step:
     length: int
     """How many tokens of `proposal` were committed."""
     reason: Reason
-    """`budget`, `jump` or `wait` from a policy, `rule` from an acceptance rule, `draft` when a
-    draft was checked, and `next` for the plain next token."""
+    """`budget`, `jump` or `wait` from a policy, `rule` from an acceptance rule, `block` when a
+    block's step limit or early stop took what was still open, `draft` when a draft was checked,
+    and `next` for the plain next token."""
     stop_reason: StopReason | None
     """Set on the row's last step: a stop id, the token limit, or the loop guard."""
 
@@ -44,6 +46,7 @@ class Result:
     """One row's output so far."""
 
     steps: list[Step] = field(default_factory=list)
+    cancelled: bool = False
 
     @property
     def token_ids(self) -> list[int]:
@@ -57,6 +60,8 @@ class Result:
 
     @property
     def stop_reason(self) -> StopReason | None:
+        if self.cancelled:
+            return "cancelled"
         return self.steps[-1].stop_reason if self.steps else None
 
     @property
@@ -87,7 +92,11 @@ class DecodeError(ValueError):
         super().__init__(f"row {row}, step {step}: {problem}")
         self.row = row
         self.step = step
+        self.problem = problem
         self.results: list[Result] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.row, self.step, self.problem), vars(self)
 
 
 class DecodeInterrupt(KeyboardInterrupt):
@@ -97,12 +106,17 @@ class DecodeInterrupt(KeyboardInterrupt):
         super().__init__()
         self.results = results
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.results,)
+
 
 class Decoding:
     """A decode that advances as it is iterated, and keeps every step that it has yielded."""
 
-    def __init__(self, steps: Iterator[Step], rows: int = 1) -> None:
+    def __init__(self, steps: Iterator[Step], rows: int = 1, clock: Clock | None = None) -> None:
         self._steps = steps
+        self._clock = clock or Clock()
+        self._failure: Exception | None = None
         self.results = [Result() for _ in range(rows)]
 
     @property
@@ -110,22 +124,40 @@ class Decoding:
         """The first row's result."""
         return self.results[0]
 
+    @property
+    def model_seconds(self) -> float:
+        """The time spent calling the model and waiting for the device, which runs our ops too."""
+        return self._clock.seconds
+
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Step:
+        if self._failure is not None:
+            raise self._failure
         try:
             step = next(self._steps)
             self.results[step.row].steps.append(step)
-        except DecodeError as error:
-            error.results = self.results
+        except StopIteration:
+            raise
+        except Exception as error:
+            self._fail(error)
             raise
         except KeyboardInterrupt as interrupt:
+            row = next((i for i, each in enumerate(self.results) if not each.stop_reason), None)
+            if row is not None:
+                number = self.results[row].forward_passes + 1
+                self._fail(DecodeError(row, number, "the decode was interrupted; start a new one"))
             raise DecodeInterrupt(self.results) from interrupt
         return step
 
     def finish(self) -> Self:
-        """Run the remaining steps."""
+        """Run the remaining steps. After a failure it raises again, as the results are cut."""
         for _ in self:
             pass
         return self
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, DecodeError):
+            error.results = self.results
+        self._failure = error
