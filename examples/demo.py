@@ -55,7 +55,9 @@ def main(text=TEXT, model=MODEL):
         limits = mx.array([holes]), mx.array([True]), mx.ones((1, holes), mx.bool_)
         inputs = logits[None], lm.special_ids, CommitState.initial(1, holes), limits
         plain, ours = op_by_op(*inputs), fused(*inputs)
-        same &= all(map(mx.array_equal, plain, ours)) and committed(ours) == list(step.token_ids)
+        same &= all(map(mx.array_equal, plain, ours))
+        # A fill cuts a jump short where two holes touch.
+        same &= committed(ours)[: step.length] == list(step.token_ids)
 
         seconds = median_seconds({way: partial(way, *inputs) for way in (op_by_op, fused)})
         tokens = [repr(lm.token_text(committed(decision))) for decision in (plain, ours)]

@@ -30,3 +30,8 @@ def test_drafts_halve_the_passes_of_copying_and_editing(capsys):
     for name, edit in {"spelling": "address", "grammar": "has two", "json": ": 9000,"}.items():
         assert edit in answers[name]
         assert ratios[name] >= 2
+
+
+def test_block_samplers(capsys):
+    lines = output_of("block_samplers.py", capsys)
+    assert [line.split(": ")[1] for line in lines] == ["Blocks fill in any order"] * 4

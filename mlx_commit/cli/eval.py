@@ -1,7 +1,8 @@
 """Measure how closely a faster or smaller setting follows a reference.
 
 The reference decodes one token at a time with the original weights. With no other flag, the
-candidate is the model's parallel mode: drafts for a causal model, the default policy for others.
+candidate is the model's parallel mode: drafts for a causal model, the default policy for a masked
+one, and blocks for DiffusionGemma.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from mlx_commit.decoding import Commit
 from mlx_commit.evaluation.agreement import VERDICTS, EvalReport
 from mlx_commit.evaluation.defaults import BIT_WIDTHS, GROUP_SIZE
 from mlx_commit.evaluation.suites import PASS_MARKS, Prompt
+from mlx_commit.integrations.request import MODES, Request
 
 if TYPE_CHECKING:
     from mlx_commit.evaluation.decoders import Decoder
@@ -40,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the candidate")
     group.add_argument(
         "--mode",
-        choices=("greedy", "draft", "canvas"),
-        help="(default: canvas with a policy or rule, greedy with other weights)",
+        choices=MODES,
+        help="(default: what suits a policy or rule, and greedy with other weights)",
     )
     group.add_argument(
         "--candidate", metavar="MODEL", help="another checkpoint with the same tokenizer"
@@ -52,13 +54,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     weights.add_argument("--bits", type=int, choices=BIT_WIDTHS, help="quantise every weight")
     weights.add_argument("--plan", metavar="FILE", help="quantise by a plan from `importance`")
+    options.add_self_conditioning_argument(
+        parser, "compare sparse with exact, both decoding in the candidate's mode"
+    )
     options.add_commit_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     commit = options.commit_from(args)
-    if commit is not None and args.mode not in (None, "canvas"):
-        raise ValueError(f"a policy or --rule needs --mode canvas, not --mode {args.mode}")
+    if commit is not None and args.mode in ("greedy", "draft"):
+        raise ValueError(f"a policy or --rule needs --mode canvas or blocks, not {args.mode}")
+    options.check_self_conditioning(args)
     prompts = prompts_from(args)
     reference, candidate, errors = _load_decoders(args, commit, prompts)
 
@@ -81,7 +87,7 @@ def _load_decoders(
 ) -> tuple["Decoder", "Decoder", list["TensorError"]]:
     predicate = _predicate_from(args)
 
-    from mlx_commit.evaluation.decoders import Decoder, load_model, parallel_mode, quantized_copy
+    from mlx_commit.evaluation.decoders import Decoder, load_model, quantized_copy
 
     trusted = args.trust_remote_code
     original = load_model(args.model, trust_remote_code=trusted, prompts=prompts)
@@ -94,8 +100,13 @@ def _load_decoders(
                 f"none of those weights can be quantised: rows must be a multiple of {GROUP_SIZE}"
             )
     # Unless asked, change one thing at a time.
-    mode = args.mode or ("canvas" if commit else parallel_mode(lm) if lm is original else "greedy")
+    is_sparse = args.self_conditioning != "exact"
+    is_parallel = commit is not None or is_sparse or lm is original
+    mode = args.mode or (lm.mode_for(Request("", commit=commit)) if is_parallel else "greedy")
     reference = Decoder(original, max_tokens=args.max_tokens)
+    if is_sparse:
+        reference = Decoder(original, mode, commit, args.max_tokens)
+        lm = lm.with_self_conditioning(args.self_conditioning)
     return reference, Decoder(lm, mode, commit, args.max_tokens), errors
 
 
@@ -131,7 +142,8 @@ def _print_report(
         )
     _print_prompts(report)
     _print_levels(report)
-    print(printable(f"{args.model}, one token at a time -> {setting}"))
+    reference = "exact self-conditioning" if args.self_conditioning != "exact" else None
+    print(printable(f"{args.model}, {reference or 'one token at a time'} -> {setting}"))
     for result in report.results:
         if result.candidate.error:
             print(printable(f"{result.prompt.id} broke off: {result.candidate.error}"))
@@ -151,6 +163,7 @@ def _describe_candidate(args: argparse.Namespace, mode: str) -> str:
         args.mlp_bits and f"{args.mlp_bits}-bit MLP weights",
         args.bits and f"{args.bits}-bit weights",
         args.plan and f"weights planned by {args.plan}",
+        args.self_conditioning != "exact" and f"{args.self_conditioning} self-conditioning",
         f"{mode} mode",
     )
     return ", ".join(filter(None, parts))

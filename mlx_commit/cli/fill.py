@@ -12,6 +12,7 @@ from mlx_commit.cli.terminal import note, printable
 from mlx_commit.decoding import Step
 from mlx_commit.decoding.adapters import FILL_WIDTH
 from mlx_commit.decoding.trace import write_trace
+from mlx_commit.integrations.request import Request
 
 DEFAULT_MODEL = "answerdotai/ModernBERT-base"
 
@@ -58,8 +59,8 @@ def run(args: argparse.Namespace) -> int:
             f"{len(token_ids)} tokens, so a shorter text is much quicker"
         )
     stopwatch = report.Stopwatch()
-    model = stopwatch.timed(lm.model())
-    decoding = lm.fill(text, commit=commit, sampling=sampling, width=args.width, model=model)
+    request = Request(text, None, commit, sampling, width=args.width, fills_holes=True)
+    decoding = lm.start(request).decoding
     steps = []
     try:
         with progress_bar(holes, "hole", shown=len(token_ids) >= _LONG_TEXT) as bar:
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         if steps:
             filled = lm.render(text, decoding.result.token_ids)
             try:
-                _print(args, filled, steps, report.figures(decoding.result, stopwatch))
+                _print(args, filled, steps, report.figures(decoding, stopwatch))
                 report.note_unsampled(decoding.result, sampling)
             finally:
                 if args.trace:

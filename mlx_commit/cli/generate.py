@@ -4,49 +4,14 @@ The text goes to standard output and the figures to standard error.
 """
 
 import argparse
-import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
 
 from mlx_commit.cli import options, report
 from mlx_commit.cli.terminal import note, printable
-from mlx_commit.decoding import (
-    Commit,
-    Decoding,
-    PromptLookup,
-    Sampling,
-    Stopping,
-    TokenIds,
-    decode_canvas,
-    decode_causal_canvas,
-    decode_tokens,
-)
-from mlx_commit.decoding.adapters import CAUSAL_WIDTH, FILL_WIDTH
+from mlx_commit.decoding import PromptLookup, Stopping
 from mlx_commit.decoding.trace import write_trace
-
-if TYPE_CHECKING:
-    from mlx_commit.integrations.text import TextModel
+from mlx_commit.integrations.request import MODES, Request, Run
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-_MASKED_MAX_TOKENS = 16
-
-
-class _Request(NamedTuple):
-    prompt: str
-    mode: str | None
-    commit: Commit | None
-    sampling: Sampling
-    stopwatch: report.Stopwatch
-
-
-class _Run(NamedTuple):
-    lm: "TextModel"
-    mode: str
-    decoding: Decoding
-    continues: TokenIds = ()
-    """The tokens that the output carries on from, when it is not an answer of its own."""
-    has_space: bool = False
-    """Whether the prompt ends in a space that the model did not see, and will write again."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,16 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument(
         "--mode",
-        choices=("greedy", "draft", "canvas"),
-        help="one token a pass, checked prompt-lookup drafts, or a rolling canvas "
-        "(default: draft for a causal model, canvas for others or with a policy or rule)",
+        choices=MODES,
+        help="one token a pass, checked prompt-lookup drafts, a rolling canvas, or fixed blocks "
+        "(default: draft for a causal model, blocks for DiffusionGemma, and canvas for a masked "
+        "model or with a policy)",
     )
     parser.add_argument(
         "--max-tokens",
         "-m",
         type=options.positive_int,
         metavar="N",
-        help=f"(default: {Stopping.max_tokens}, or {_MASKED_MAX_TOKENS} for a masked model)",
+        help=f"(default: {Stopping.max_tokens}, or 16 for a masked model)",
     )
     parser.add_argument("--system-prompt", metavar="TEXT", help="for the chat template")
     parser.add_argument(
@@ -95,7 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--width",
         type=options.positive_int,
         metavar="N",
-        help="positions on the canvas (default: what suits the model)",
+        help="positions on the canvas or in a block (default: what suits the model)",
+    )
+    options.add_self_conditioning_argument(
+        parser, "sparse is quicker but approximate, and `eval` shows by how much"
     )
     report.add_output_arguments(parser)
     options.add_sampling_arguments(parser)
@@ -106,21 +75,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     request = _read_request(args)
 
+    from mlx_commit.integrations.families import FAMILIES, load_language_model
     from mlx_commit.integrations.hub import require_kind
-    from mlx_commit.integrations.text import TextStream
 
-    kind, _ = require_kind(args.model, "causal", "diffusion", "masked")
-    if kind != "causal" and request.mode not in (None, "canvas"):
-        raise ValueError(
-            f"--mode {request.mode} needs a causal model; use --mode canvas for this one"
-        )
-    start = {"causal": _start_causal, "diffusion": _start_diffusion, "masked": _start_masked}[kind]
-    started = start(args, request)
+    # Say so before any weights are fetched.
+    if request.mode in ("greedy", "draft") and require_kind(args.model, *FAMILIES)[0] != "causal":
+        raise ValueError(f"--mode {request.mode} needs a causal model; leave it out for this one")
+    options.check_self_conditioning(args)
+    lm = load_language_model(
+        args.model, trust_remote_code=args.trust_remote_code, check=lambda lm: lm.start(request)
+    )
+    if args.self_conditioning != "exact":
+        lm = lm.with_self_conditioning(args.self_conditioning)
+    started, stopwatch = lm.start(request), report.Stopwatch()
+    if started.warning:
+        note(started.warning)
 
-    stream = TextStream(started.lm.tokenizer, after=started.continues)
+    stream = lm.text_stream(after=started.continues)
     text, has_space = "", started.has_space
     try:
-        for step in request.stopwatch.steps(started.decoding):
+        for step in stopwatch.steps(started.decoding):
             piece = stream.add(step.token_ids[: -1 if step.stop_reason == "stop" else None])
             if piece and has_space:
                 piece, has_space = piece.removeprefix(" "), False
@@ -134,15 +108,14 @@ def run(args: argparse.Namespace) -> int:
             try:
                 if not args.json:
                     print(printable(stream.rest()), flush=True)
-                _report(args, request, started, text)
+                _report(args, request, started, stopwatch, text)
             finally:
                 if args.trace:
-                    token_text = started.lm.token_text
-                    write_trace(args.trace, result, token_text, title=request.prompt, text=text)
+                    write_trace(args.trace, result, lm.token_text, title=request.text, text=text)
     return 0
 
 
-def _read_request(args: argparse.Namespace) -> _Request:
+def _read_request(args: argparse.Namespace) -> Request:
     """Check all that can be checked without the model."""
     if args.prompt is not None:
         prompt = options.read_text(args.prompt)
@@ -153,107 +126,30 @@ def _read_request(args: argparse.Namespace) -> _Request:
         raise ValueError("the prompt is empty")
     for text in (args.system_prompt or "", *args.extra_eos_token):
         options.checked_text(text)
-    commit, mode = options.commit_from(args), args.mode
-    if commit is not None or args.width is not None:
-        if mode not in (None, "canvas"):
-            raise ValueError(f"a policy, --rule and --width need --mode canvas, not --mode {mode}")
-        mode = "canvas"
     if args.trace:
         options.check_writable(args.trace)
-    return _Request(prompt, mode, commit, options.sampling_from(args), report.Stopwatch())
-
-
-def _prepare(lm: "TextModel", args: argparse.Namespace, text: str) -> tuple[TokenIds, Stopping]:
-    prompt = lm.encode(text, system_prompt=args.system_prompt, chat=not args.ignore_chat_template)
-    stopping = lm.stopping(prompt, args.max_tokens or Stopping.max_tokens, args.max_repeats)
-    try:
-        stop_ids = (*stopping.stop_token_ids, *map(lm.token_id, args.extra_eos_token))
-    except ValueError as error:
-        raise ValueError(f"--extra-eos-token {error}") from error
-    return prompt, dataclasses.replace(stopping, stop_token_ids=stop_ids)
-
-
-def _continued(lm: "TextModel", args: argparse.Namespace, prompt: TokenIds) -> TokenIds:
-    return () if lm.has_chat_template and not args.ignore_chat_template else prompt
-
-
-def _start_causal(args: argparse.Namespace, request: _Request) -> _Run:
-    from mlx_commit.integrations.causal import load_causal
-
-    lm = load_causal(args.model, trust_remote_code=args.trust_remote_code)
-    prompt, stopping = _prepare(lm, args, request.prompt)
-    cached = lm.model()
-    mode = request.mode or ("draft" if cached.can_trim else "greedy")
-    if mode != "greedy" and not cached.can_trim:
-        raise ValueError(
-            f"--mode {mode} takes back rejected tokens, which the sliding or recurrent cache of "
-            f"{args.model} cannot do; use --mode greedy"
-        )
-    model = request.stopwatch.timed(cached)
-    if mode == "canvas":
-        decoding = decode_causal_canvas(
-            model,
-            prompt,
-            stopping,
-            lm.vocab_size,
-            commit=request.commit,
-            sampling=request.sampling,
-            width=args.width or CAUSAL_WIDTH,
-        )
-    else:
-        drafter = PromptLookup(args.num_draft_tokens) if mode == "draft" else None
-        decoding = decode_tokens(
-            model, prompt, stopping, sampling=request.sampling, drafter=drafter
-        )
-    return _Run(lm, mode, decoding, _continued(lm, args, prompt))
-
-
-def _start_diffusion(args: argparse.Namespace, request: _Request) -> _Run:
-    from mlx_commit.integrations.diffusion_gemma import load_diffusion
-
-    lm = load_diffusion(args.model, trust_remote_code=args.trust_remote_code)
-    prompt, stopping = _prepare(lm, args, request.prompt)
-    decoding = decode_canvas(
-        request.stopwatch.timed(lm.model()),
-        [prompt],
-        lm.canvas(args.width),
-        stopping,
-        commit=request.commit,
-        sampling=request.sampling,
+    return Request(
+        prompt,
+        args.mode,
+        options.commit_from(args),
+        options.sampling_from(args),
+        max_tokens=args.max_tokens,
+        max_repeats=args.max_repeats,
+        width=args.width,
+        draft_tokens=args.num_draft_tokens,
+        system_prompt=args.system_prompt,
+        chat=not args.ignore_chat_template,
+        extra_stops=tuple(args.extra_eos_token),
     )
-    return _Run(lm, "canvas", decoding, _continued(lm, args, prompt))
 
 
-def _start_masked(args: argparse.Namespace, request: _Request) -> _Run:
-    from mlx_commit.integrations.masked import MASK, load_masked
-
-    if args.system_prompt or args.extra_eos_token:
-        raise ValueError("a masked model takes no --system-prompt and no --extra-eos-token")
-    has_masks = ValueError("the prompt has masks of its own; use `mlx-commit fill` for those")
-    if MASK in request.prompt:
-        raise has_masks
-    lm = load_masked(
-        args.model, trust_remote_code=args.trust_remote_code, texts=[request.prompt + MASK]
-    )
-    if lm.tokenizer.mask_token in request.prompt:
-        raise has_masks
-    prompt = lm.encode(request.prompt, chat=False)
-    holes = lm.stopping(prompt, args.max_tokens or _MASKED_MAX_TOKENS).max_tokens
-    decoding = lm.fill(
-        request.prompt + MASK * holes,
-        commit=request.commit,
-        sampling=request.sampling,
-        width=args.width or FILL_WIDTH,
-        model=request.stopwatch.timed(lm.model()),
-    )
-    note("A masked model writes free text poorly; `mlx-commit fill` is what it is good at.")
-    words = lm.tokenizer.encode(request.prompt, add_special_tokens=False)
-    return _Run(lm, "canvas", decoding, tuple(words), has_space=request.prompt[-1].isspace())
-
-
-def _report(args: argparse.Namespace, request: _Request, started: _Run, text: str) -> None:
+def _report(
+    args: argparse.Namespace, request: Request, started: Run, stopwatch: report.Stopwatch, text: str
+) -> None:
     result = started.decoding.result
-    figures = report.figures(result, request.stopwatch)
+    figures = report.figures(started.decoding, stopwatch)
+    if started.encoder:
+        figures["encoder_passes"] = started.encoder.encoder_passes
     if args.json:
         summary = {"model": args.model, "mode": started.mode, "stop_reason": result.stop_reason}
         report.print_json({"text": text, **summary, **figures})

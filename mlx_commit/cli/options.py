@@ -3,13 +3,10 @@
 import argparse
 import dataclasses
 import os
-import random
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import mlx.core as mx
 
 from mlx_commit import (
     AcceptanceRule,
@@ -70,9 +67,27 @@ def add_trust_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_self_conditioning_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--self-conditioning",
+        choices=("exact", "sparse"),
+        default="exact",
+        help=f"for DiffusionGemma: {purpose} (default: %(default)s)",
+    )
+
+
+def check_self_conditioning(args: argparse.Namespace) -> None:
+    """Refuse `--self-conditioning sparse` for another kind of model, before it is fetched."""
+    if args.self_conditioning != "exact":
+        from mlx_commit.integrations.hub import model_kind, read_config
+
+        if model_kind(read_config(args.model)) != "diffusion":
+            raise ValueError(f"--self-conditioning is for DiffusionGemma; {args.model} has none")
+
+
 def add_commit_arguments(parser: argparse.ArgumentParser, *, waiting: bool = True) -> None:
     """Add `--policy`, its flags and `--rule`. `waiting` includes the flags for idle steps."""
-    group = parser.add_argument_group("what a canvas step commits")
+    group = parser.add_argument_group("what a step of a canvas or a block commits")
     group.add_argument("--policy", metavar="FILE", help="a saved policy; flags override it")
     defaults = CommitPolicy()
     for name, (kind, meaning) in (_BUDGET_FIELDS | (_WAITING_FIELDS if waiting else {})).items():
@@ -111,6 +126,13 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--top-k", type=int, help="keep this many of the likeliest tokens")
     group.add_argument("--min-p", type=float, help="drop tokens below this share of the best")
+    group.add_argument(
+        "--score-temp",
+        type=float,
+        metavar="N",
+        help="judge confidence at this multiple of the model's own temperature, "
+        "whatever --temp is (default: 1)",
+    )
     group.add_argument("--seed", type=int, help="makes sampling repeatable")
 
 
@@ -144,6 +166,7 @@ def sampling_from(args: argparse.Namespace) -> Sampling:
         "top_k": "top_k",
         "min_p": "min_p",
         "seed": "seed",
+        "score_temp": "score_temperature",
         "repetition_penalty": "repetition_penalty",
         "repetition_context_size": "repetition_window",
     }
@@ -151,10 +174,7 @@ def sampling_from(args: argparse.Namespace) -> Sampling:
     for name in ("top_p", "repetition_penalty"):
         if settings.get(name) == 0:  # off, as in mlx-lm
             del settings[name]
-    sampling = Sampling(**settings)
-    # The op checks its own options. Ask it now, not after a model has been downloaded.
-    sampling.stats(mx.zeros((1, 2)), [()], [random.Random(0)])
-    return sampling
+    return Sampling(**settings)
 
 
 def read_text(argument: str, *, keep_line_end: bool = False) -> str:

@@ -3,17 +3,13 @@
 import argparse
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
-
-import mlx.core as mx
+from typing import Any
 
 from mlx_commit import active_backend
 from mlx_commit.cli.terminal import note
 from mlx_commit.decoding import Decoding, Result, Sampling, Step
-
-Model = TypeVar("Model", bound=Callable[..., Any])
 
 STOPS = {
     "stop": "an end token",
@@ -23,28 +19,12 @@ STOPS = {
 
 
 class Stopwatch:
-    """Splits a decode's time between the model and the rest: our ops and the loop around them."""
+    """Times a decode's steps, leaving out the time that the caller takes between them."""
 
     def __init__(self) -> None:
-        self.model_seconds = 0.0
         self.total_seconds = 0.0
 
-    def timed(self, model: Model) -> Model:
-        """`model`, made to finish its lazy work before it returns."""
-
-        def call(*arguments: Any) -> Any:
-            start = time.perf_counter()
-            try:
-                output = model(*arguments)
-                mx.eval(output)
-            finally:
-                self.model_seconds += time.perf_counter() - start
-            return output
-
-        return cast(Model, call)
-
     def steps(self, decoding: Decoding) -> Iterator[Step]:
-        """The steps of a decode, leaving out the time that the caller takes between them."""
         while True:
             start = time.perf_counter()
             try:
@@ -63,7 +43,8 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def figures(result: Result, stopwatch: Stopwatch) -> dict[str, Any]:
+def figures(decoding: Decoding, stopwatch: Stopwatch) -> dict[str, Any]:
+    result = decoding.result
     return {
         "backend": active_backend(),
         "tokens": len(result.token_ids),
@@ -71,20 +52,22 @@ def figures(result: Result, stopwatch: Stopwatch) -> dict[str, Any]:
         "tokens_per_pass": result.tokens_per_pass,
         "idle_passes": result.idle_passes,
         "jump_share": result.jump_share,
-        "model_seconds": stopwatch.model_seconds,
-        "ops_seconds": stopwatch.total_seconds - stopwatch.model_seconds,
+        "model_seconds": decoding.model_seconds,
+        "ops_seconds": stopwatch.total_seconds - decoding.model_seconds,
     }
 
 
 def describe(values: dict[str, Any]) -> list[str]:
     """`figures` as two lines."""
+    passes = count(values["forward_passes"], "forward pass", "forward passes")
+    if "encoder_passes" in values:
+        passes += f" and {count(values['encoder_passes'], 'encoder pass', 'encoder passes')}"
     return [
-        f"{count(values['tokens'], 'token', 'tokens')} in "
-        f"{count(values['forward_passes'], 'forward pass', 'forward passes')}: "
+        f"{count(values['tokens'], 'token', 'tokens')} in {passes}: "
         f"{values['tokens_per_pass']:.2f} tokens per pass, {values['idle_passes']} idle, "
         f"{values['jump_share']:.0%} jumps",
-        f"{values['model_seconds']:.2f} s in the model, {values['ops_seconds'] * 1e3:.1f} ms in "
-        f"mlx-commit's ops and loop ({values['backend']} backend)",
+        f"{values['model_seconds']:.2f} s in the model and the kernels, "
+        f"{values['ops_seconds'] * 1e3:.1f} ms in mlx-commit's loop ({values['backend']} backend)",
     ]
 
 

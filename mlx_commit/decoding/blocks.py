@@ -147,6 +147,17 @@ class _BlockRow(BatchRow):
             self.rule = as_rule(_DEFAULT_RULE if commit is None else commit)
         self._start_block()
 
+    def _start_block(self) -> None:
+        blocks = self.blocks
+        self.width = min(blocks.width, max(self.remaining, blocks.min_width))
+        self.max_steps = blocks.steps or self.width * (1 if blocks.edit is None else 2)
+        self.step = 0
+        self.streamed = 0  # tokens of this block that are already committed
+        self.is_open = bytearray([True]) * self.width
+        self.block = self._filler()
+        self._kept: Guesses | None = None
+        self._likeliest: list[TokenIds] = []
+
     def progress(self) -> Progress:
         return Progress(self.step, self.max_steps, self.width, self.is_open.count(True))
 
@@ -202,16 +213,6 @@ class _BlockRow(BatchRow):
             self.context += guesses.token_ids
             self._start_block()
         return step
-
-    def _start_block(self) -> None:
-        blocks = self.blocks
-        self.width: int = min(blocks.width, max(self.remaining, blocks.min_width))
-        self.max_steps: int = blocks.steps or self.width * (1 if blocks.edit is None else 2)
-        self.step = self.streamed = 0
-        self.is_open = bytearray([True]) * self.width
-        self.block = self._filler()
-        self._kept: Guesses | None = None
-        self._likeliest: list[TokenIds] = []
 
     def _filler(self) -> TokenIds:
         """What each position of the block holds if it is open."""

@@ -115,7 +115,7 @@ class RollingRow(BatchRow):
         self._check_progress(guesses, len(accepted), "a rule must accept at least one candidate")
         start = len(self.generated)
         if self.fixed:
-            ids, confidence, entropy = map(list, guesses)
+            ids, confidence, entropy = list(guesses[0]), list(guesses[1]), list(guesses[2])
             for position, guess in self.fixed.items():
                 offset = position - start
                 ids[offset], confidence[offset], entropy[offset] = guess
@@ -173,7 +173,13 @@ class Rolling(Loop[RollingRow]):
     def __init__(self, model: Any, canvas: Canvas) -> None:
         super().__init__(model)
         self.canvas = require_type("canvas", canvas, Canvas)
+        # What one pass leaves for the next, in the order of its rows.
         self._rows: list[RollingRow] = []
+        self._state: Any = None
+        self._stats: TokenStats | None = None
+        self._last: LastStep | None = None
+        self._policies: CommitPolicy | list[CommitPolicy] = []
+        self._policy_state = CommitState.initial(0, canvas.width)
 
     def new_row(self, index: int, prompt: Sequence[int], settings: RowSettings) -> RollingRow:
         return RollingRow(index, prompt, settings, self.canvas)
@@ -195,6 +201,7 @@ class Rolling(Loop[RollingRow]):
         if has_rules or self.canvas.causal or min(remaining) < width:
             candidates = self._candidates(rows, stats)
         if has_rules:
+            assert candidates is not None
             canvases = [row.token_ids for row in rows]
             proposal = proposal_for(
                 rules, stats, lambda: self._widened(sampler.margin(logits)), canvases
@@ -237,8 +244,7 @@ class Rolling(Loop[RollingRow]):
             self._policies = policies[0] if len(set(policies)) == 1 else policies
         self._rows = rows
         if all(place is None for place in places):
-            self._state: Any = None
-            self._last: LastStep | None = None
+            self._state = self._last = None
             self._policy_state = CommitState.initial(len(rows), self.canvas.width)
             return
         self._state = shift(self._state, self.canvas.state_fill)
@@ -271,7 +277,7 @@ class Rolling(Loop[RollingRow]):
         # Only where the canvas before already held what a commit or a jump would write.
         token_ids = padded_ids([row.token_ids for row in rows])
         changed = (stats.sampled_ids != token_ids) | (stats.greedy_ids != token_ids)
-        return candidates & (mx.cumsum(changed, axis=-1, inclusive=False) == 0)
+        return candidates & mx.equal(mx.cumsum(changed, axis=-1, inclusive=False), 0)
 
     def _widened(self, array: mx.array) -> mx.array:
         return mx.pad(array, [(0, 0), (0, self.canvas.width - array.shape[1])])

@@ -47,7 +47,7 @@ class Table:
     """An array `[..., width]` on the host. A row becomes a tuple only when it is asked for."""
 
     def __init__(self, array: mx.array) -> None:
-        buffer = memoryview(array)
+        buffer = memoryview(array)  # type: ignore[arg-type]
         self._bytes = buffer.tobytes()
         self._row = struct.Struct(f"{array.shape[-1]}{buffer.format}")
 

@@ -4,26 +4,12 @@ import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from mlx_commit import TopK
-from mlx_commit.decoding import (
-    Commit,
-    DecodeError,
-    Decoding,
-    PromptLookup,
-    Result,
-    Stopping,
-    TokenIds,
-    decode_canvas,
-    decode_causal_canvas,
-    decode_tokens,
-)
-from mlx_commit.decoding.adapters import FILL_WIDTH
-from mlx_commit.integrations.causal import CausalLM, load_causal
-from mlx_commit.integrations.diffusion_gemma import DiffusionLM, load_diffusion
-from mlx_commit.integrations.hub import load_tokenizer, require_kind
-from mlx_commit.integrations.masked import MaskedLM, load_masked
+from mlx_commit.decoding import Commit, DecodeError, Decoding, Result
+from mlx_commit.integrations.families import load_language_model
+from mlx_commit.integrations.request import MODES, Mode, Request
+from mlx_commit.integrations.text import TextModel
 
 from .agreement import Output
 from .checkpoint import stored_dtype
@@ -31,8 +17,7 @@ from .defaults import DEFAULT_MAX_TOKENS
 from .quantization import QuantPredicate, TensorError, copy_model, quantize_weights
 from .suites import Prompt
 
-LanguageModel = CausalLM | MaskedLM | DiffusionLM
-Mode = Literal["greedy", "draft", "canvas"]
+LanguageModel = TextModel
 
 
 def load_model(
@@ -42,15 +27,8 @@ def load_model(
 
     A masked model refuses any of `prompts` that it could not fill before it fetches its weights.
     """
-    kind, config = require_kind(name, "causal", "masked", "diffusion")
-    if kind == "masked" and prompts:
-        tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
-        if tokenizer.mask_token is not None:
-            Decoder(MaskedLM(None, tokenizer, config)).check(prompts)
-    if kind == "causal":
-        return load_causal(name, trust_remote_code=trust_remote_code)
-    load = load_masked if kind == "masked" else load_diffusion
-    return load(name, trust_remote_code=trust_remote_code)
+    check = (lambda lm: Decoder(lm).check(prompts)) if prompts else None
+    return load_language_model(name, trust_remote_code=trust_remote_code, check=check)
 
 
 def quantized_copy(
@@ -64,9 +42,7 @@ def quantized_copy(
 
 def parallel_mode(lm: LanguageModel) -> Mode:
     """The mode that commits several tokens a pass on this model, if it has one."""
-    if isinstance(lm, CausalLM):
-        return "draft" if lm.model().can_trim else "greedy"
-    return "canvas"
+    return lm.mode_for(Request(""))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,17 +59,13 @@ class Decoder:
     max_tokens: int = DEFAULT_MAX_TOKENS
 
     def __post_init__(self) -> None:
-        if self.mode not in ("greedy", "draft", "canvas"):
-            raise ValueError(f"The mode must be greedy, draft or canvas, not {self.mode!r}.")
-        if self.commit is not None and self.mode != "canvas":
-            raise ValueError(f"A policy or rule needs the canvas mode, not {self.mode}.")
-        if self.mode == "draft" and not isinstance(self.lm, CausalLM):
-            raise ValueError("The draft mode needs a causal model. Use the canvas mode.")
-        if self.mode != "greedy" and parallel_mode(self.lm) == "greedy":
+        if self.mode not in MODES:
             raise ValueError(
-                f"The {self.mode} mode takes back tokens, which this model's cache cannot do. "
-                "Use the greedy mode."
+                f"The mode must be greedy, draft, canvas or blocks, not {self.mode!r}."
             )
+        if self.commit is not None and self.mode in ("greedy", "draft"):
+            raise ValueError(f"A policy or rule needs the canvas mode or blocks, not {self.mode}.")
+        self.lm.mode_for(self._request(""))
 
     def under(self, commit: Commit) -> Self:
         """The same model on a canvas, under a policy or rule."""
@@ -110,25 +82,13 @@ class Decoder:
                 raise ValueError(f"Prompt {prompt.id}: {error}") from None
 
     def start(self, prompt: Prompt, model: Any = None) -> Decoding:
-        """A decode that has not run yet. `model` stands in for `self.lm.model()`."""
-        lm, model, is_greedy = self.lm, model or self.lm.model(), self.mode == "greedy"
-        if isinstance(lm, MaskedLM):
-            width = 1 if is_greedy else FILL_WIDTH
-            return lm.fill(prompt.text, commit=self.commit, width=width, model=model)
-        token_ids, stopping = self._encode(prompt)
-        if isinstance(lm, DiffusionLM):
-            commit = TopK(1) if is_greedy else self.commit
-            return decode_canvas(model, [token_ids], lm.canvas(), stopping, commit=commit)
-        if self.mode == "canvas":
-            return decode_causal_canvas(
-                model, token_ids, stopping, lm.vocab_size, commit=self.commit
-            )
-        drafter = None if is_greedy else PromptLookup()
-        return decode_tokens(model, token_ids, stopping, drafter=drafter)
+        """A decode that has not run yet. `model` stands in for the one that the mode would use."""
+        return self.lm.start(self._request(prompt.text), model).decoding
 
     def run(self, prompt: Prompt) -> Output:
         """Decode a prompt. A decode that breaks off keeps its tokens, and says why."""
-        decoding, problem = self.start(prompt), None
+        run, problem = self.lm.start(self._request(prompt.text)), None
+        decoding = run.decoding
         start = time.perf_counter()
         try:
             decoding.finish()
@@ -136,15 +96,22 @@ class Decoder:
             problem = str(error)
         seconds = time.perf_counter() - start
         token_ids = output_ids(decoding.result)
-        if isinstance(self.lm, MaskedLM):
-            text = self.lm.render(prompt.text, token_ids)
-        else:
-            text = self.lm.decode(token_ids)
-        return Output(token_ids, text, decoding.result.forward_passes, seconds, problem)
+        passes = decoding.result.forward_passes
+        if run.encoder:  # The pass over the prompt counts as one with the first step's.
+            passes += max(run.encoder.encoder_passes - 1, 0)
+        return Output(
+            token_ids, self.lm.output_text(prompt.text, token_ids), passes, seconds, problem
+        )
 
-    def _encode(self, prompt: Prompt) -> tuple[TokenIds, Stopping]:
-        token_ids = self.lm.encode(prompt.text)
-        return token_ids, self.lm.stopping(token_ids, self.max_tokens, max_repeats=None)
+    def _request(self, text: str) -> Request:
+        return Request(
+            text,
+            self.mode,
+            self.commit,
+            max_tokens=self.max_tokens,
+            max_repeats=None,
+            fills_holes=True,
+        )
 
 
 def output_ids(result: Result) -> list[int]:

@@ -191,11 +191,15 @@ class _Search:
     passes_computed: int = 0
 
     def run(self, prompt: Prompt, policies: Sequence[CommitPolicy]) -> Iterator[Trial]:
-        lm, memo = self.reference.lm, PassMemo()
-        shared = memo.wrap(lm.model())  # type: ignore[arg-type]
+        lm: Any = self.reference.lm
+        memo = PassMemo()
+        shared = memo.wrap(lm.model())
 
         def decode(decoder: Decoder) -> Result:
-            model = memo.wrap_canvas(lm.model()) if isinstance(lm, DiffusionLM) else shared
+            model: Any = shared
+            if isinstance(lm, DiffusionLM):
+                # The reference decodes in blocks, so it shares no pass with a rolling canvas.
+                model = None if decoder is self.reference else memo.wrap_canvas(lm.model())
             decoding, computed = decoder.start(prompt, model), memo.computed
             try:
                 decoding.finish()
@@ -205,8 +209,9 @@ class _Search:
                     raise ValueError(
                         f"The reference fails on prompt {prompt.id}: {error}"
                     ) from None
-            self.passes_needed += decoding.result.forward_passes
-            self.passes_computed += memo.computed - computed
+            passes = decoding.result.forward_passes
+            self.passes_needed += passes
+            self.passes_computed += memo.computed - computed if model else passes
             return decoding.result
 
         expected = decode(self.reference)

@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import logging
+import shlex
 import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -94,7 +95,9 @@ def require_kind(name: str | Path, *kinds: Kind) -> tuple[Kind, dict[str, Any]]:
         return kind, config
     if config["model_type"] in _BLOCK_DIFFUSION:
         raise ValueError(
-            f"{name} has a loop of its own in mlx-vlm; see mlx_commit.patch() for that"
+            f"{name} has a loop of its own in mlx-vlm; to run that on our kernels, use "
+            f"`mlx-commit run mlx_vlm.generate --model {shlex.quote(str(name))} --prompt ...`, "
+            "or mlx_commit.patch() in Python"
         )
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     found = _USES[kind] if kind else f"a {architecture}, which is not supported"

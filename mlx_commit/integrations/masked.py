@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
@@ -28,9 +29,12 @@ from mlx_commit.integrations.hub import (
     read_weights,
     require_kind,
 )
-from mlx_commit.integrations.text import TextModel
+from mlx_commit.integrations.request import Mode, Request, Run
+from mlx_commit.integrations.text import TextModel, judged_at
 
 MASK = "[MASK]"
+
+_CONTINUATION_TOKENS = 16
 
 
 @dataclass
@@ -94,6 +98,36 @@ class MaskedLM(TextModel):
             width=width,
         )
 
+    def mode_for(self, request: Request) -> Mode:
+        if request.mode in ("draft", "blocks"):
+            kind = "causal" if request.mode == "draft" else "diffusion"
+            raise ValueError(f"--mode {request.mode} needs a {kind} model; use canvas for this one")
+        return request.mode or "canvas"
+
+    def start(self, request: Request, model: Any = None) -> Run:
+        """The greedy mode fills one hole in each pass, from the left."""
+        mode, text = self.mode_for(request), request.text
+        decoding = self.fill(
+            text if request.fills_holes else self._with_masks_after(request),
+            commit=request.commit,
+            sampling=judged_at(1.0, request.sampling),
+            width=1 if mode == "greedy" else request.width or FILL_WIDTH,
+            model=model,
+        )
+        if request.fills_holes:
+            return Run(mode, decoding)
+        return Run(
+            mode,
+            decoding,
+            continues=tuple(self.tokenizer.encode(text, add_special_tokens=False)),
+            has_space=text[-1:].isspace(),
+            warning="A masked model writes free text poorly; "
+            "`mlx-commit fill` is what it is good at.",
+        )
+
+    def output_text(self, prompt: str, token_ids: Sequence[int]) -> str:
+        return self.render(prompt, token_ids)
+
     def render(self, text: str, token_ids: Sequence[int]) -> str:
         """`text` with its first holes replaced by `token_ids`, and the rest just as it was."""
         filled, *pieces = self._pieces(text)
@@ -106,6 +140,15 @@ class MaskedLM(TextModel):
             filled += piece if run else MASK + piece
             run = []
         return filled
+
+    def _with_masks_after(self, request: Request) -> str:
+        if request.system_prompt or request.extra_stops:
+            raise ValueError("a masked model takes no --system-prompt and no --extra-eos-token")
+        if len(self._pieces(request.text)) > 1:
+            raise ValueError("the prompt has masks of its own; use `mlx-commit fill` for those")
+        prompt = self.encode(request.text, chat=False)
+        holes = self.stopping(prompt, request.max_tokens or _CONTINUATION_TOKENS).max_tokens
+        return request.text + MASK * holes
 
     def _joined(self, before: str, words: str) -> str:
         """`words` without their leading space, where the character before makes it needless."""
@@ -120,6 +163,16 @@ class MaskedLM(TextModel):
         return text.replace(self.tokenizer.mask_token, MASK).split(MASK)
 
 
+def masked_without_weights(name: str | Path, *, trust_remote_code: bool = False) -> MaskedLM:
+    """A model that can check a text, but not fill it."""
+    _, config = require_kind(name, "masked")
+    encoder_family(config)
+    lm = MaskedLM(None, load_tokenizer(name, trust_remote_code=trust_remote_code), config)
+    if lm.tokenizer.mask_token is None:
+        raise ValueError(f"{name} names no mask token; is its tokenizer_config.json missing?")
+    return lm
+
+
 def load_masked(
     name: str | Path, *, trust_remote_code: bool = False, texts: Sequence[str] = ()
 ) -> MaskedLM:
@@ -127,14 +180,10 @@ def load_masked(
 
     Any of `texts` that could not be filled is refused before the weights are fetched.
     """
-    _, config = require_kind(name, "masked")
-    encoder_family(config)
-    lm = MaskedLM(None, load_tokenizer(name, trust_remote_code=trust_remote_code), config)
-    if lm.tokenizer.mask_token is None:
-        raise ValueError(f"{name} names no mask token; is its tokenizer_config.json missing?")
+    lm = masked_without_weights(name, trust_remote_code=trust_remote_code)
     for text in texts:
         lm.encode_holes(text)
     folder = model_folder(name, trust_remote_code=trust_remote_code)
     with loading(name):
-        lm.module = prepare_weights(MaskedEncoder(config, read_weights(folder)))
+        lm.module = prepare_weights(MaskedEncoder(lm.config, read_weights(folder)))
     return lm

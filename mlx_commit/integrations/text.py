@@ -1,17 +1,27 @@
 """What every loaded language model offers: prompts in, limits, and text out."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateError
 
-from mlx_commit.decoding import Stopping, TokenIds
+from mlx_commit.decoding import Sampling, Stopping, TokenIds
 from mlx_commit.decoding.settings import MaxRepeats
 from mlx_commit.integrations.detokenizer import TextStream, decode_text
+from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
 
-__all__ = ["PREFILL_CHUNK", "TextModel", "TextStream", "decode_text", "digit_ids", "end_ids"]
+__all__ = [
+    "PREFILL_CHUNK",
+    "TextModel",
+    "TextStream",
+    "decode_text",
+    "digit_ids",
+    "end_ids",
+    "judged_at",
+]
 
 PREFILL_CHUNK = 2048
 
@@ -22,7 +32,10 @@ _MAX_CHARACTERS_PER_TOKEN = 64
 
 @dataclass
 class TextModel:
-    """A module with its Hugging Face tokenizer and its `config.json`."""
+    """A module with its Hugging Face tokenizer and its `config.json`.
+
+    A family's subclass chooses the loop, in `mode_for` and `start`.
+    """
 
     module: Any
     tokenizer: Any
@@ -108,6 +121,38 @@ class TextModel:
         digits, text = digit_ids(self.tokenizer), functools.partial(decode_text, self.tokenizer)
         return Stopping(max_tokens, self.stop_token_ids, max_repeats, digits, text)
 
+    def mode_for(self, request: Request) -> Mode:
+        """The request's mode, or else the one that suits it. Raises if the model lacks it."""
+        raise NotImplementedError
+
+    def start(self, request: Request, model: Any = None) -> Run:
+        """A decode that has not run yet. `model` stands in for the one that the mode would use."""
+        raise NotImplementedError
+
+    def output_text(self, prompt: str, token_ids: Sequence[int]) -> str:
+        """The text of a finished answer to `prompt`."""
+        return self.decode(token_ids)
+
+    def text_stream(self, after: Sequence[int] = ()) -> TextStream:
+        """Turns an answer into text as it arrives. `after` is a prompt that it continues."""
+        return TextStream(self.tokenizer, after)
+
+    def with_self_conditioning(self, kind: SelfConditioning) -> Self:
+        """The same weights, with exact or sparse self-conditioning."""
+        raise ValueError("this model has no self-conditioning; only DiffusionGemma does")
+
+    def _prepare(self, request: Request) -> tuple[TokenIds, Stopping, TokenIds]:
+        """A request's prompt, when to stop, and the tokens that the output carries on from."""
+        prompt = self.encode(request.text, system_prompt=request.system_prompt, chat=request.chat)
+        limit = Stopping.max_tokens if request.max_tokens is None else request.max_tokens
+        stopping = self.stopping(prompt, limit, request.max_repeats)
+        try:
+            stop_ids = (*stopping.stop_token_ids, *map(self.token_id, request.extra_stops))
+        except ValueError as error:
+            raise ValueError(f"--extra-eos-token {error}") from error
+        continues = () if self.has_chat_template and request.chat else prompt
+        return prompt, dataclasses.replace(stopping, stop_token_ids=stop_ids), continues
+
     def _check_size(self, characters: int) -> None:
         limit = self.context_length
         if limit is not None and characters > limit * _MAX_CHARACTERS_PER_TOKEN:
@@ -118,6 +163,12 @@ class TextModel:
 
     def _setting(self, key: str) -> Any:
         return self.config.get(key, (self.config.get("text_config") or {}).get(key))
+
+
+def judged_at(temperature: float, sampling: Sampling) -> Sampling:
+    """`sampling`, judged at a model's own temperature. Any score temperature multiplies that."""
+    factor = sampling.score_temperature or 1.0
+    return dataclasses.replace(sampling, score_temperature=temperature * factor)
 
 
 def digit_ids(tokenizer: Any) -> frozenset[int]:

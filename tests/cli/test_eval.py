@@ -8,6 +8,8 @@ from mlx_commit.cli.main import build_parser, main
 from mlx_commit.evaluation import decoders
 from tests.evaluation.checkpoints import write_causal_model, write_masked_model, write_suite
 from tests.evaluation.scripted import counting_causal_lm
+from tests.integrations.gemma_spies import record_resolutions
+from tests.integrations.saved_models import save_diffusion_gemma
 from tests.requirements import require_model
 
 
@@ -83,6 +85,29 @@ def test_a_masked_model_gets_the_infilling_suite(capsys, tmp_path):
     report = run_json(capsys, "eval", "--model", write_masked_model(tmp_path), "--levels", 1)
     assert report["prompts"][0]["id"] == "capital"
     assert report["candidate"]["passes"] < report["reference"]["passes"] == 20
+
+
+def test_sparse_self_conditioning_is_compared_with_exact(tiny, capsys, tmp_path, monkeypatch):
+    resolutions = record_resolutions(monkeypatch)
+    arguments = [*tiny, "--levels", "1", "--self-conditioning", "sparse"]
+    assert main(arguments) == 1
+    assert "is for DiffusionGemma" in capsys.readouterr().err
+
+    arguments += ["--model", str(save_diffusion_gemma(tmp_path))]
+    report = run_json(capsys, *arguments)
+    assert report["setting"] == "sparse self-conditioning, blocks mode"
+    assert report["token_match"] == 1
+    assert resolutions.count(None) == report["reference"]["passes"] == 48
+    assert resolutions.count(4096) == report["candidate"]["passes"] == 48
+    assert main(arguments) == 0
+    assert "exact self-conditioning -> sparse" in capsys.readouterr().out
+
+
+def test_diffusion_gemmas_blocks_are_compared_with_one_token_a_pass(tiny, capsys, tmp_path):
+    model = save_diffusion_gemma(tmp_path)
+    report = run_json(capsys, *tiny, "--levels", 1, "--model", model, "--rule", "top-k:4")
+    assert report["setting"] == "blocks mode"
+    assert (report["reference"]["passes"], report["candidate"]["passes"]) == (8, 2)
 
 
 def test_the_table(scripted, capsys):

@@ -38,6 +38,39 @@ def test_json(lm, capsys, flags, reasons):
     assert [(token["hole"], token["text"]) for token in tokens] == [(1, " of"), (2, " Paris")]
 
 
+FOOD = "My favourite food is [MASK] [MASK] and [MASK]."
+
+
+@pytest.mark.models
+def test_confidence_is_the_models_own_and_a_jump_skips_no_neighbour(lm, capsys):
+    steps = run(capsys, "fill", FOOD, "--json", "--top-k", 1).json()["steps"]
+    (first,) = steps[0]["tokens"]
+    assert steps[0]["reason"] == "jump"
+    assert first["confidence"] < 0.2
+
+
+@pytest.mark.parametrize("rule", [(), ("--rule", "threshold:0.9")])
+def test_neither_a_filter_nor_the_temperature_makes_a_guess_sure(capsys, tmp_path, rule):
+    command = (
+        "fill",
+        "a [MASK] a [MASK] a [MASK]",
+        "--model",
+        save_bert(tmp_path),
+        "--json",
+        *rule,
+    )
+
+    def confidence(*flags):
+        steps = run(capsys, *command, *flags).json()["steps"]
+        return [token["confidence"] for step in steps for token in step["tokens"]]
+
+    plain = confidence()
+    assert max(plain) < 0.9
+    assert confidence("--top-k", 1) == confidence("--top-k", 1, "--temp", 0.1) == plain
+    assert confidence("--temp", 1e-4) == plain
+    assert min(confidence("--score-temp", 1e-4)) > 0.9
+
+
 @pytest.mark.models
 def test_too_long_a_text(lm, capsys):
     message = run(capsys, "fill", "a " * 9000 + "[MASK]").error()

@@ -5,11 +5,14 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 
-from mlx_commit.decoding import decode_canvas
+from mlx_commit import Threshold
+from mlx_commit.decoding import Sampling, decode_canvas
 from mlx_commit.integrations import causal, masked
 from mlx_commit.integrations.diffusion_gemma import DiffusionLM
 from tests.cli.running import run
+from tests.decoding.toys import host_reads
 from tests.integrations import saved_models, tiny_models, tokenizer_kinds
+from tests.integrations.gemma_spies import record_resolutions
 
 PROMPT = "<5> <9> <20> <5> <9> <33> <5>"
 
@@ -109,6 +112,9 @@ def test_ctrl_c_keeps_the_text(generate, monkeypatch):
         ((PROMPT, "--extra-eos-token", "64"), "64 is not a token id from 0 to 63"),
         ((PROMPT, "--extra-eos-token", "<end>"), "not in the model's vocabulary"),
         ((PROMPT, "--prompt", PROMPT), "not allowed with"),
+        ((PROMPT, "--mode", "blocks"), "needs a diffusion model"),
+        ((PROMPT, "--self-conditioning", "sparse"), "is for DiffusionGemma"),
+        ((PROMPT, "--score-temp", "0"), "score_temperature"),
         (("-x",), "put -- before it"),
     ],
 )
@@ -116,25 +122,76 @@ def test_bad_input_is_one_line(llama, capsys, arguments, message):
     assert message in run(capsys, "generate", *arguments, "--model", llama).error()
 
 
-def test_a_sliding_cache_gets_no_drafts(capsys, tmp_path):
+def test_a_sliding_cache_gets_drafts_but_no_canvas(capsys, tmp_path):
     command = ("generate", PROMPT, "--model", saved_models.save_sliding_llama(tmp_path), "-m", 4)
-    assert run(capsys, *command, "--json").json()["mode"] == "greedy"
-    assert "use --mode greedy" in run(capsys, *command, "--mode", "draft").error()
+    assert run(capsys, *command, "--json").json()["mode"] == "draft"
+    assert "use --mode draft" in run(capsys, *command, "--mode", "canvas").error()
+
+
+def test_a_recurrent_cache_gets_no_drafts(generate, monkeypatch):
+    monkeypatch.setattr("mlx_lm.models.cache.KVCache.is_trimmable", lambda _: False)
+    assert generate("--json").json()["mode"] == "greedy"
+    assert "use --mode greedy" in generate("--mode", "draft").error()
+
+
+@pytest.mark.parametrize("mode", ["greedy", "draft", "canvas"])
+def test_timing_adds_no_wait(generate, mode):
+    def waits(max_tokens):
+        with host_reads() as reads:
+            output = generate("--json", "--mode", mode, "-m", max_tokens).json()
+        return len(reads) - output["forward_passes"]
+
+    waits(12)  # a kernel's first use may check itself
+    assert waits(12) == waits(2)
 
 
 def test_diffusion_gemma_from_a_folder(capsys, tmp_path):
-    command = ("generate", PROMPT, "--model", saved_models.save_diffusion_gemma(tmp_path))
-    output = run(capsys, *command, "-m", 12, "--json").json()
+    command = ("generate", PROMPT, "--model", saved_models.save_diffusion_gemma(tmp_path), "-m", 12)
     lm = DiffusionLM(tiny_models.diffusion_gemma(sharpness=10), tiny_models.tokenizer(), {})
     prompt = lm.encode(PROMPT)
-    decoding = decode_canvas(lm.model(), [prompt], lm.canvas(), lm.stopping(prompt, 12)).finish()
-    assert (output["mode"], output["text"]) == (
-        "canvas",
-        lm.decode(decoding.result.token_ids, prompt),
-    )
-    assert output["tokens"] > 4
+    stopping, own = lm.stopping(prompt, 12), Sampling(score_temperature=0.8)
+    for flags, mode, decoding in [
+        ((), "blocks", lm.decode_blocks([prompt], stopping)),
+        (
+            ("--rule", "threshold"),
+            "blocks",
+            lm.decode_blocks([prompt], stopping, commit=Threshold()),
+        ),
+        (
+            ("--mode", "canvas"),
+            "canvas",
+            decode_canvas(lm.model(), [prompt], lm.canvas(), stopping, sampling=own),
+        ),
+    ]:
+        output, result = run(capsys, *command, "--json", *flags).json(), decoding.finish().result
+        assert (output["mode"], output["text"]) == (mode, lm.decode(result.token_ids, prompt))
+        assert output["forward_passes"] == result.forward_passes
+        assert output["encoder_passes"] == sum(step.length > 0 for step in result.steps)
+        assert output["tokens"] > 4
+    assert "encoder pass" in run(capsys, *command, "--trace", tmp_path / "trace.html").err
+    assert 'class="frontier"' in (tmp_path / "trace.html").read_text()
+    assert run(capsys, *command, "--json", "--failure-budget", 1).json()["mode"] == "canvas"
     assert "needs a causal model" in run(capsys, *command, "--mode", "greedy").error()
     assert "past the model's canvas of 8" in run(capsys, *command, "--width", 9).error()
+
+
+@pytest.mark.parametrize("mode", ["blocks", "canvas"])
+def test_sparse_self_conditioning_is_used_only_on_request(capsys, tmp_path, monkeypatch, mode):
+    resolutions = record_resolutions(monkeypatch)
+    folder = saved_models.save_diffusion_gemma(tmp_path)
+    command = ("generate", PROMPT, "--model", folder, "-m", 4, "--mode", mode, "--json")
+    run(capsys, *command).json()
+    assert set(resolutions) == {None}
+    resolutions.clear()
+    run(capsys, *command, "--self-conditioning", "sparse").json()
+    assert set(resolutions) == {4096}
+
+
+@pytest.mark.parametrize("model_type", ["llada2_moe", "nemotron_labs_diffusion"])
+def test_a_model_with_its_own_loop_gets_the_command_for_it(capsys, tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    message = run(capsys, "generate", PROMPT, "--model", tmp_path).error()
+    assert f"mlx-commit run mlx_vlm.generate --model {tmp_path}" in message
 
 
 @pytest.mark.models

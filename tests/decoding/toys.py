@@ -47,6 +47,18 @@ def chaotic(rows, state):
     return logits, logits / 2
 
 
+def chaotic_blocks(rows):
+    """A block model whose logits hang on a row's context and block."""
+    most = max(len(row.positions) for row in rows)
+    padded = [[*row.positions, *[-1] * (most - len(row.positions))] for row in rows]
+    return mx.array(
+        [
+            [noise((row.context, row.block, i), 6.0) for i in positions]
+            for row, positions in zip(rows, padded, strict=True)
+        ]
+    )
+
+
 class Recorded:
     """A model that remembers its arguments."""
 

@@ -4,10 +4,18 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 from mlx_lm.generate import generate_step
+from mlx_lm.models import cache
 
-from mlx_commit.decoding import PromptLookup, decode_causal_canvas, decode_tokens
+from mlx_commit.decoding import (
+    PromptLookup,
+    Sampling,
+    Stopping,
+    decode_causal_canvas,
+    decode_tokens,
+)
 from mlx_commit.integrations import causal
 from mlx_commit.integrations.causal import CachedModel, load_causal
+from tests.decoding.toys import host_reads
 from tests.integrations.saved_models import save_llama, save_sliding_llama, smollm
 
 PROMPT = (5, 9, 20, 5, 9, 33, 5)
@@ -47,6 +55,81 @@ def test_a_rejected_draft_is_trimmed_and_the_rest_is_not_run_again(tmp_path):
     assert fed == [[1, 2], [3, 4, 5, 6], [9], [7], [8]]
     assert mx.allclose(after_rejection, module(mx.array([[1, 2, 3, 4, 9]]))[:, -1], atol=1e-5)
     assert mx.allclose(another_prompt, module(mx.array([[7, 8]]))[:, -1], atol=1e-5)
+
+
+class Fed:
+    """A module that logs how many tokens each call feeds it, and may have another cache."""
+
+    def __init__(self, module, log, new_layer=cache.KVCache):
+        self.module, self.log, self.new_layer = module, log, new_layer
+
+    def make_cache(self):
+        return [self.new_layer() for _ in self.module.layers]
+
+    def __call__(self, token_ids, cache):
+        self.log.append(token_ids.shape[1])
+        layers = [layer[0] if hasattr(layer, "caches") else layer for layer in cache]
+        return self.module(token_ids, cache=layers)
+
+
+@pytest.mark.parametrize(
+    "new_layer",
+    [
+        lambda: cache.QuantizedKVCache(32, 8),
+        lambda: cache.ChunkedKVCache(64),
+        lambda: cache.RotatingKVCache(20),
+        lambda: cache.CacheList(cache.RotatingKVCache(20)),
+    ],
+    ids=["quantised", "chunked", "sliding", "list"],
+)
+def test_drafts_run_on_every_cache_that_trims_and_never_start_over(tmp_path, new_layer):
+    module, fed = load_causal(save_llama(tmp_path, head_dim=32)).module, []
+    stopping = Stopping(30, max_repeats=None)
+    plain = decode_tokens(CachedModel(Fed(module, [], new_layer)), PROMPT, stopping).finish().result
+    text = (*PROMPT, *plain.token_ids)
+
+    def half_right(token_ids):
+        return (*text[len(token_ids) : len(token_ids) + 2], 0, 0)
+
+    model = CachedModel(Fed(module, fed, new_layer))
+    assert model.can_trim
+    drafted = decode_tokens(model, PROMPT, stopping, drafter=half_right).finish().result
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.forward_passes <= plain.forward_passes - 6
+    assert fed == [len(PROMPT) - 1, *(len(step.proposal) for step in drafted.steps)]
+
+
+def test_the_next_pass_is_queued_before_this_one_is_read(tmp_path):
+    module = load_causal(save_llama(tmp_path)).module
+    decode_tokens(CachedModel(module), (5,), Stopping(4)).finish()
+    with host_reads() as log:
+        decode_tokens(CachedModel(Fed(module, log)), (5,), Stopping(4)).finish()
+    assert log == [1, 1, "tolist", 1, "tolist", 1, "tolist", "tolist"]
+
+
+@pytest.mark.parametrize("window", [1, 3, 20])
+def test_queueing_ahead_changes_no_token_and_leaves_the_model_usable(tiny, window):
+    sampling = Sampling(0.9, top_p=0.9, repetition_penalty=3.0, repetition_window=window, seed=2)
+
+    def run(model, stopping):
+        return decode_tokens(model, PROMPT, stopping, sampling=sampling).finish().result.token_ids
+
+    model, other = tiny.model(), tiny.model()
+    expected = run(lambda token_ids, count: other(token_ids, count), Stopping(16))
+    stop = expected[6]
+    assert run(model, Stopping(16, (stop,))) == expected[: expected.index(stop) + 1]
+    assert run(model, Stopping(16)) == expected
+
+
+def test_a_subclass_still_gets_tuples(tiny):
+    class Own(CachedModel):
+        def __call__(self, token_ids, count):
+            kinds.add(type(token_ids))
+            return super().__call__(token_ids, count)
+
+    kinds = set()
+    decode_tokens(Own(tiny.module), PROMPT, Stopping(3)).finish()
+    assert kinds == {tuple}
 
 
 def test_the_context_limits_the_prompt_and_the_answer(tiny):

@@ -16,7 +16,17 @@ for kind, name, value in map(
     RECORDED.setdefault(kind, {})[name] = value
 
 # A call that leaves these out works as before, with a default that corrects a wrong result.
-CORRECTED_DEFAULTS = set()
+CORRECTED_DEFAULTS = {
+    # A limit of five repeats cut tables and rules short, and let looping phrases through.
+    (f"mlx_commit.{path}", "max_repeats")
+    for path in (
+        "decoding:Stopping",
+        "integrations.causal:CausalLM.stopping",
+        "integrations.diffusion_gemma:DiffusionLM.stopping",
+        "integrations.masked:MaskedLM.stopping",
+        "integrations.whisper:Whisper.transcribe",
+    )
+}
 
 
 def breaks(path, released, current):

@@ -1,0 +1,155 @@
+"""The loops' speed targets: what they add to their ops, and to a model."""
+
+import itertools
+import random
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models.cache import KVCache
+
+from mlx_commit import CommitPolicy, CommitState, Threshold, commit_step, token_stats
+from mlx_commit.benchmark.timing import median_seconds, peak_bytes
+from mlx_commit.decoding import (
+    Blocks,
+    Canvas,
+    PromptLookup,
+    Stopping,
+    decode_blocks,
+    decode_canvas,
+    decode_tokens,
+)
+from mlx_commit.integrations.causal import CachedModel
+from mlx_commit.integrations.diffusion_gemma import DiffusionLM
+from tests.integrations import tiny_models
+
+pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
+
+BATCH, WIDTH, VOCAB = 8, 256, 1024
+ENDLESS = 10**9
+HEAD_VOCAB, HEAD_DIM = 262144, 2816
+
+
+def next_pass(decoding, rows=1):
+    def run():
+        for _ in range(rows):
+            next(decoding)
+        for result in decoding.results:
+            result.steps.clear()
+
+    return run
+
+
+def free_logits(sure):
+    """Logits that are sure of their first `sure` positions. There are several, so no text loops."""
+    shape = (BATCH, WIDTH, VOCAB)
+    scale = mx.where(mx.arange(WIDTH) < sure, 1000, 1)[:, None]
+    logits = [mx.random.normal(shape, key=mx.random.key(seed)) * scale for seed in range(3)]
+    mx.eval(logits)
+    source = random.Random(0)
+    return logits[0], lambda: source.choice(logits)
+
+
+@pytest.mark.parametrize("sure", [0, 16, WIDTH])
+def test_a_canvas_step_against_its_ops(target, sure):
+    logits, any_logits = free_logits(sure)
+    policy, state = CommitPolicy(), CommitState.initial(BATCH, WIDTH)
+
+    def ops(logits=None):
+        logits = any_logits() if logits is None else logits
+        return commit_step(token_stats(logits, temperature=0), state, policy)
+
+    def start(model):
+        prompts = [(row,) for row in range(BATCH)]
+        return decode_canvas(
+            model, prompts, Canvas(WIDTH, VOCAB), Stopping(ENDLESS, max_repeats=None)
+        )
+
+    first = itertools.islice(start(lambda *_: (logits, None)), BATCH)
+    assert [step.length for step in first] == ops(logits)[0].commit_lengths.tolist()
+    step = next_pass(start(lambda *_: (any_logits(), None)), BATCH)
+    seconds = median_seconds({"step": step, "ops": ops})
+    work = f"decode_canvas, {BATCH} x {WIDTH}, {sure} sure: a step over its ops"
+    target(work, seconds["step"] / seconds["ops"], at_most=1.5)
+
+
+@pytest.mark.parametrize("loop", ["decode_canvas", "decode_blocks"])
+def test_a_step_under_a_rule_against_its_ops(target, loop):
+    _, any_logits = free_logits(16)
+    rule, prompts = Threshold(), [(row,) for row in range(BATCH)]
+    stopping = Stopping(ENDLESS, max_repeats=None)
+    if loop == "decode_canvas":
+        canvas = Canvas(WIDTH, VOCAB)
+        decoding = decode_canvas(
+            lambda *_: (any_logits(), None), prompts, canvas, stopping, commit=rule
+        )
+    else:
+        blocks = Blocks(WIDTH, VOCAB, steps=16)
+        decoding = decode_blocks(lambda _: any_logits(), prompts, blocks, stopping, commit=rule)
+    seconds = median_seconds(
+        {
+            "step": next_pass(decoding, BATCH),
+            "ops": lambda: rule(token_stats(any_logits(), temperature=0)),
+        }
+    )
+    target(
+        f"{loop}, {BATCH} x {WIDTH}, a rule: a step over its ops", seconds["step"] / seconds["ops"]
+    )
+
+
+class FreeModule:
+    """An mlx-lm module that costs next to nothing, and goes round the vocabulary."""
+
+    def __init__(self):
+        self.table = mx.roll(mx.eye(VOCAB), 1, axis=1) * 20
+
+    def make_cache(self):
+        return [KVCache()]
+
+    def __call__(self, token_ids, cache):
+        cache[0].offset += token_ids.shape[1]
+        return self.table[token_ids]
+
+
+@pytest.mark.parametrize("drafts", ["hold", "fail"])
+def test_a_drafted_pass_is_flat_in_the_context(target, drafts, monkeypatch):
+    monkeypatch.setattr(KVCache, "state", ())
+
+    def drafted_pass(length):
+        source = random.Random(0)
+        prompt = [i % VOCAB if drafts == "hold" else source.randrange(VOCAB) for i in range(length)]
+        model = CachedModel(FreeModule())
+        decoding = decode_tokens(model, prompt, Stopping(ENDLESS), drafter=PromptLookup())
+        expected = [
+            (prompt[-1] + 1 + i) % VOCAB for i in range(len(first := next(decoding).token_ids))
+        ]
+        assert list(first) == expected
+        return next_pass(decoding)
+
+    seconds = median_seconds({length: drafted_pass(length) for length in (2000, 32000)})
+    work = f"a pass with drafts that {drafts}, 32,000 tokens of context"
+    target(f"{work}: time, ops included", seconds[32000] * 1e3, at_most=0.5, unit=" ms")
+    target(f"{work}: time over 2,000", seconds[32000] / seconds[2000], at_most=1.2)
+
+
+def test_a_diffusion_gemma_step_against_its_head(target):
+    text_config = vars(tiny_models.diffusion_gemma().config.text_config)
+    text_config |= {"vocab_size": HEAD_VOCAB, "hidden_size": HEAD_DIM}
+    module = tiny_models.diffusion_gemma(text_config=text_config, canvas_length=WIDTH)
+    decoder = module.model.decoder
+    # With these signs the tied head does not echo its input, and the entropy is about 7 nats.
+    decoder.norm.weight = 3 * mx.sign(mx.random.normal((HEAD_DIM,)))
+    hidden = mx.random.normal((1, WIDTH, HEAD_DIM))
+    mx.eval(hidden, module.parameters())
+    lm = DiffusionLM(module, None, {}, "sparse")
+    one_step = next_pass(lm.decode_blocks([(5, 9)], Stopping(WIDTH)))
+
+    def step():
+        one_step()
+        mx.synchronize()
+
+    step()
+    calls = {"step": step, "head": lambda: decoder.embed_tokens.as_linear(hidden)}
+    seconds = median_seconds(calls, seconds=1.5, warm_up=False)
+    work = f"a DiffusionGemma step, sparse, {WIDTH} x {HEAD_DIM} x {HEAD_VOCAB}"
+    target(f"{work}: time over the head's matmul", seconds["step"] / seconds["head"], at_most=1.2)
+    target(f"{work}: peak memory over the logits", peak_bytes(step) / (4 * WIDTH * HEAD_VOCAB))

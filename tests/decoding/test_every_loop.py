@@ -1,0 +1,224 @@
+"""What all the loops promise: honest confidence, wired memory, and plain errors."""
+
+import math
+import pickle
+import random
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_commit import CommitPolicy, Threshold
+from mlx_commit.decoding import (
+    Blocks,
+    Canvas,
+    DecodeError,
+    DecodeInterrupt,
+    PromptLookup,
+    Sampling,
+    Stopping,
+    TokenView,
+    decode_blocks,
+    decode_canvas,
+    decode_causal_canvas,
+    decode_masks,
+    decode_tokens,
+    masked_block_model,
+)
+from mlx_commit.decoding.rows import Guesses, Row
+from tests.decoding.toys import MASK, VOCAB, chaotic, markov, peaked
+
+# Each takes a function from a number of positions to their logits.
+LOOPS = {
+    "tokens": lambda f, **k: decode_tokens(lambda _, n: f(n), (1,), Stopping(4), **k),
+    "jacobi": lambda f, **k: decode_causal_canvas(lambda _, n: f(n), (1,), Stopping(4), VOCAB, **k),
+    "masks": lambda f, **k: decode_masks(lambda _, p: f(len(p)), (MASK,) * 4, MASK, **k),
+    "canvas": lambda f, **k: decode_canvas(
+        lambda *_: (f(4)[None], None), [()], Canvas(4, mask_id=MASK), Stopping(4), **k
+    ),
+    "blocks": lambda f, **k: decode_blocks(
+        masked_block_model(lambda _, p: f(len(p))), [()], Blocks(4, mask_id=MASK), Stopping(4), **k
+    ),
+}
+every_loop = pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+
+
+def unsure(count):
+    return peaked([7] * count, 0.3)
+
+
+@every_loop
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(top_k=1),
+        Sampling(1.0, top_k=1),
+        Sampling(1.0, top_p=0.1),
+        Sampling(1.0, min_p=0.9),
+        Sampling(0.01, score_temperature=1.0),
+    ],
+)
+def test_confidence_is_judged_before_the_filters(loop, sampling):
+    result = loop(unsure, sampling=sampling).finish().result
+    assert result.token_ids == [7] * 4
+    assert result.confidence == pytest.approx([0.3] * 4, abs=1e-4)
+    assert "budget" not in {step.reason for step in result.steps}
+
+
+def test_a_margin_is_judged_like_the_confidence():
+    def rule(proposal, candidates):
+        assert proposal.margin[0, 0].item() == pytest.approx(0.25, abs=1e-4)
+        return candidates
+
+    sampling = Sampling(0.1, top_k=1, score_temperature=1.0)
+    assert LOOPS["canvas"](unsure, sampling=sampling, commit=rule).finish().result.token_ids
+
+
+@pytest.mark.parametrize(
+    ("commit", "lengths"), [(None, [1, 2, 1]), (CommitPolicy(jump_failure_budget=2.5), [2, 2])]
+)
+def test_a_jump_fills_no_holes_that_touch(commit, lengths):
+    text = (MASK, MASK, 1, MASK, 2, MASK)
+    decoding = decode_masks(lambda _, holes: unsure(len(holes)), text, MASK, commit=commit)
+    assert [step.length for step in decoding] == lengths
+
+
+@every_loop
+def test_memory_is_wired_while_a_loop_runs(loop, monkeypatch):
+    limits = [5]
+
+    def set_wired_limit(limit):
+        limits.append(limit)
+        return limits[-2]
+
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 99})
+    monkeypatch.setattr(mx, "set_wired_limit", set_wired_limit)
+    decoding = loop(unsure)
+    next(decoding)
+    assert limits == [5, 99]
+    decoding.finish()
+    with pytest.raises(DecodeError):
+        loop(lambda count: unsure(count) * math.nan).finish()
+    assert limits == [5, 99, 5, 99, 5]
+
+
+@every_loop
+@pytest.mark.parametrize(
+    ("raised", "again"),
+    [(None, DecodeError), (OSError, OSError), (KeyboardInterrupt, DecodeError)],
+)
+def test_a_failed_decode_never_passes_for_a_whole_one(loop, raised, again):
+    def logits(count):
+        if not decoding.result.steps:
+            return unsure(count)
+        if raised:
+            raise raised
+        return unsure(count) * math.nan
+
+    decoding = loop(logits)
+    with pytest.raises(raised or DecodeError) as caught:
+        decoding.finish()
+    with pytest.raises(again):
+        decoding.finish()
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy)) == (type(caught.value), str(caught.value))
+    if isinstance(copy, DecodeError | DecodeInterrupt):
+        assert copy.results[0].token_ids == decoding.result.token_ids != []
+
+
+@pytest.mark.parametrize("name", ["tokens", "jacobi", "masks", "blocks"])
+def test_a_model_that_returns_a_tuple_is_told_so(name):
+    with pytest.raises(ValueError, match="the model returned a tuple"):
+        next(LOOPS[name](lambda count: (unsure(count), None)))
+
+
+def test_a_wide_canvas_pads_no_logits():
+    def model(token_ids, count):
+        return mx.zeros((count, 50_000))
+
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    decode_causal_canvas(model, (1,), Stopping(4), 50_000, width=8000).finish()
+    assert mx.get_peak_memory() - before < 20 << 20
+
+
+def test_the_guard_finds_in_bulk_what_it_finds_token_by_token():
+    source, tripped = random.Random(0), 0
+    for _ in range(150):
+        phrase = source.choices(range(1000), k=source.choice([1, 2, 7, 16, 17, 40, 255, 256]))
+        text = source.choices(range(1000), k=source.randint(0, 90)) + phrase * (
+            80 // len(phrase) + 5
+        )
+        row = Row(0, (), Stopping(9999), Sampling())
+        while not row.stop_reason and len(row.generated) < len(text):
+            piece = tuple(text[len(row.generated) :][: source.choice([1, 5, 64, 256])])
+            row.commit(Guesses(piece, (), ()), (), len(piece), "rule")
+        end = len(row.generated)
+        assert row.stop_reason == "loop"
+        assert not any(row.stopping.is_loop(text[:i], text[i]) for i in range(end - 30, end))
+        tripped += row.stopping.is_loop(text[:end], text[end])
+    assert tripped == 150
+
+
+@pytest.mark.parametrize("tail", [(), (8, 9), mx.array([8])])
+def test_a_view_reads_like_its_tuple(tail):
+    row = Row(0, (1, 2, 3), Stopping(), Sampling())
+    row.generated += [4, 5]
+    view = TokenView(row, tail, {})
+    row.generated.append(6)
+    expected = (1, 2, 3, 4, 5, *map(int, tail))
+    assert (tuple(view), view[-1], view[::-2]) == (expected, expected[-1], expected[::-2])
+    assert view.last(4).tolist() == list(expected[-4:])
+    for start in range(-9, 9):
+        assert [view[start:end] for end in range(-9, 9)] == [
+            expected[start:e] for e in range(-9, 9)
+        ]
+
+
+def test_numpy_numbers_and_arrays_are_welcome():
+    stopping = Stopping(np.int64(3), np.array([0]))
+    expected = decode_tokens(markov(0), (1, 2), Stopping(3, (0,))).finish().result.token_ids
+    for prompt in (np.array([1, 2]), mx.array([1, 2])):
+        assert decode_tokens(markov(0), prompt, stopping).finish().result.token_ids == expected
+
+
+def on_canvas(prompts=((1,),), stopping=None, **keywords):
+    return decode_canvas(chaotic, prompts, Canvas(4, VOCAB), stopping or Stopping(), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Stopping(7.5), "max_tokens"),
+        (lambda: Stopping(stop_token_ids=2), "stop_token_ids"),
+        (lambda: Stopping(stop_token_ids=["</s>"]), "stop_token_ids"),
+        (lambda: Stopping(max_repeats=2.5), "max_repeats"),
+        (lambda: Stopping(repeatable_ids=3), "repeatable_ids"),
+        (lambda: Sampling(-1), "temperature"),
+        (lambda: Sampling(math.nan), "temperature"),
+        (lambda: Sampling(top_k=1.5), "top_k"),
+        (lambda: Sampling(top_p=2), "top_p"),
+        (lambda: Sampling(suppress_ids=3), "suppress_ids"),
+        (lambda: Sampling(seed="x"), "seed"),
+        (lambda: Sampling(score_temperature=0), "score_temperature"),
+        (lambda: Canvas(2.5, VOCAB), "width"),
+        (lambda: PromptLookup(2.5), "max_tokens"),
+        (lambda: decode_tokens(None, (1,), Stopping()), "model"),
+        (lambda: decode_tokens(markov(0), "12", Stopping()), "prompt"),
+        (lambda: decode_tokens(markov(0), (1.5,), Stopping()), "prompt"),
+        (lambda: decode_tokens(markov(0), (-1,), Stopping()), "prompt"),
+        (lambda: decode_tokens(markov(0), (1,), 8), "stopping"),
+        (lambda: decode_tokens(markov(0), (1,), Stopping(), sampling=0.7), "sampling"),
+        (lambda: decode_tokens(markov(0), (1,), Stopping(), drafter=True), "drafter"),
+        (lambda: decode_masks(markov(0), (MASK,), MASK, width=0.5), "width"),
+        (lambda: on_canvas([1, 2]), "a prompt must be a sequence"),
+        (lambda: on_canvas(stopping=[Stopping()] * 2), "2 values of stopping for 1"),
+        (lambda: on_canvas(commit=Threshold), "commit"),
+        (lambda: on_canvas(commit=Threshold(mx.ones(3))), "3 values of threshold for 1"),
+        (lambda: on_canvas(seeds=3), "seeds"),
+    ],
+)
+def test_bad_arguments_raise_at_the_call_by_name(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
