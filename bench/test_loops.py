@@ -1,6 +1,6 @@
 """The loops' speed targets: what they add to their ops, and to a model."""
 
-import itertools
+import functools
 import random
 
 import mlx.core as mx
@@ -25,75 +25,72 @@ from tests.integrations import tiny_models
 pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
 
 BATCH, WIDTH, VOCAB = 8, 256, 1024
-ENDLESS = 10**9
+PASSES, TOKENS = 64, 2048
+PROMPTS = [(row,) for row in range(BATCH)]
+ENDLESS = Stopping(10**9, max_repeats=None)  # a free model repeats itself
 HEAD_VOCAB, HEAD_DIM = 262144, 2816
 
 
-def next_pass(decoding, rows=1):
-    def run():
-        for _ in range(rows):
-            next(decoding)
-        for result in decoding.results:
-            result.steps.clear()
+def next_pass(start, rows=1):
+    """A call that takes one pass. It starts a new decode every so often, so that none grows long."""
 
-    return run
+    def passes():
+        while True:
+            decoding, committed = start(), 0
+            while decoding.result.forward_passes < PASSES and committed < TOKENS:
+                lengths = [next(decoding).length for _ in range(rows)]
+                committed += lengths[0]
+                yield lengths
+
+    return functools.partial(next, passes())
 
 
 def free_logits(sure):
-    """Logits that are sure of their first `sure` positions. There are several, so no text loops."""
-    shape = (BATCH, WIDTH, VOCAB)
-    scale = mx.where(mx.arange(WIDTH) < sure, 1000, 1)[:, None]
-    logits = [mx.random.normal(shape, key=mx.random.key(seed)) * scale for seed in range(3)]
+    """Logits that are sure of their first `sure` positions."""
+    scale = mx.where(mx.arange(WIDTH) < sure, 1e5, 1)[:, None]
+    logits = mx.random.normal((BATCH, WIDTH, VOCAB), key=mx.random.key(0)) * scale
     mx.eval(logits)
-    source = random.Random(0)
-    return logits[0], lambda: source.choice(logits)
+    return logits
+
+
+def ratio(step, ops):
+    seconds = median_seconds({"step": step, "ops": ops}, seconds=0.5)
+    return seconds["step"] / seconds["ops"]
 
 
 @pytest.mark.parametrize("sure", [0, 16, WIDTH])
 def test_a_canvas_step_against_its_ops(target, sure):
-    logits, any_logits = free_logits(sure)
-    policy, state = CommitPolicy(), CommitState.initial(BATCH, WIDTH)
+    logits, policy, state = free_logits(sure), CommitPolicy(), CommitState.initial(BATCH, WIDTH)
 
-    def ops(logits=None):
-        logits = any_logits() if logits is None else logits
+    def ops():
         return commit_step(token_stats(logits, temperature=0), state, policy)
 
-    def start(model):
-        prompts = [(row,) for row in range(BATCH)]
-        return decode_canvas(
-            model, prompts, Canvas(WIDTH, VOCAB), Stopping(ENDLESS, max_repeats=None)
-        )
+    def start():
+        return decode_canvas(lambda *_: (logits, None), PROMPTS, Canvas(WIDTH, VOCAB), ENDLESS)
 
-    first = itertools.islice(start(lambda *_: (logits, None)), BATCH)
-    assert [step.length for step in first] == ops(logits)[0].commit_lengths.tolist()
-    step = next_pass(start(lambda *_: (any_logits(), None)), BATCH)
-    seconds = median_seconds({"step": step, "ops": ops})
-    work = f"decode_canvas, {BATCH} x {WIDTH}, {sure} sure: a step over its ops"
-    target(work, seconds["step"] / seconds["ops"], at_most=1.5)
+    step = next_pass(start, BATCH)
+    assert step() == ops()[0].commit_lengths.tolist() == [sure] * BATCH
+    work = f"decode_canvas, {BATCH} x {WIDTH}, committing {sure} a row: a step over its ops"
+    target(work, ratio(step, ops), at_most=1.5)
 
 
-@pytest.mark.parametrize("loop", ["decode_canvas", "decode_blocks"])
+@pytest.mark.parametrize("loop", [decode_canvas, decode_blocks])
 def test_a_step_under_a_rule_against_its_ops(target, loop):
-    _, any_logits = free_logits(16)
-    rule, prompts = Threshold(), [(row,) for row in range(BATCH)]
-    stopping = Stopping(ENDLESS, max_repeats=None)
-    if loop == "decode_canvas":
-        canvas = Canvas(WIDTH, VOCAB)
-        decoding = decode_canvas(
-            lambda *_: (any_logits(), None), prompts, canvas, stopping, commit=rule
-        )
-    else:
-        blocks = Blocks(WIDTH, VOCAB, steps=16)
-        decoding = decode_blocks(lambda _: any_logits(), prompts, blocks, stopping, commit=rule)
-    seconds = median_seconds(
-        {
-            "step": next_pass(decoding, BATCH),
-            "ops": lambda: rule(token_stats(any_logits(), temperature=0)),
-        }
-    )
-    target(
-        f"{loop}, {BATCH} x {WIDTH}, a rule: a step over its ops", seconds["step"] / seconds["ops"]
-    )
+    logits, rule = free_logits(16), Threshold()
+
+    def ops():
+        return rule(token_stats(logits, temperature=0))
+
+    def start():
+        if loop is decode_canvas:
+            return loop(
+                lambda *_: (logits, None), PROMPTS, Canvas(WIDTH, VOCAB), ENDLESS, commit=rule
+            )
+        return loop(lambda _: logits, PROMPTS, Blocks(WIDTH, VOCAB), ENDLESS, commit=rule)
+
+    step = next_pass(start, BATCH)
+    assert step() == ops().sum(axis=1).tolist()
+    target(f"{loop.__name__}, {BATCH} x {WIDTH}, a rule: a step over its ops", ratio(step, ops))
 
 
 class FreeModule:
@@ -118,12 +115,10 @@ def test_a_drafted_pass_is_flat_in_the_context(target, drafts, monkeypatch):
         source = random.Random(0)
         prompt = [i % VOCAB if drafts == "hold" else source.randrange(VOCAB) for i in range(length)]
         model = CachedModel(FreeModule())
-        decoding = decode_tokens(model, prompt, Stopping(ENDLESS), drafter=PromptLookup())
-        expected = [
-            (prompt[-1] + 1 + i) % VOCAB for i in range(len(first := next(decoding).token_ids))
-        ]
-        assert list(first) == expected
-        return next_pass(decoding)
+        decoding = decode_tokens(model, prompt, Stopping(10**9), drafter=PromptLookup())
+        first = next(decoding).token_ids
+        assert first == tuple((prompt[-1] + 1 + i) % VOCAB for i in range(len(first)))
+        return lambda: next(decoding).length
 
     seconds = median_seconds({length: drafted_pass(length) for length in (2000, 32000)})
     work = f"a pass with drafts that {drafts}, 32,000 tokens of context"
@@ -141,10 +136,10 @@ def test_a_diffusion_gemma_step_against_its_head(target):
     hidden = mx.random.normal((1, WIDTH, HEAD_DIM))
     mx.eval(hidden, module.parameters())
     lm = DiffusionLM(module, None, {}, "sparse")
-    one_step = next_pass(lm.decode_blocks([(5, 9)], Stopping(WIDTH)))
+    decoding = lm.decode_blocks([(5, 9)], Stopping(WIDTH))
 
     def step():
-        one_step()
+        next(decoding)
         mx.synchronize()
 
     step()

@@ -183,7 +183,7 @@ class _BlockRow(BatchRow):
         if math.isnan(sum(drawn.confidence)):
             for offset in judged:
                 self.check_usable(drawn.confidence[offset], offset - self.streamed)
-        guesses = self._with_kept(drawn, accepted)
+        guesses = self._with_kept(drawn, mask)
         for offset in accepted:
             self.is_open[offset] = False
         self.step += 1
@@ -225,17 +225,17 @@ class _BlockRow(BatchRow):
             raise ValueError(f"noise returned {len(token_ids)} ids, not {self.width}")
         return token_ids
 
-    def _with_kept(self, drawn: Guesses, accepted: list[int]) -> Guesses:
+    def _with_kept(self, drawn: Guesses, mask: list[bool]) -> Guesses:
         """`drawn`, except where an earlier step's token stands."""
         if self._kept is None or False not in self.is_open:
             return drawn
-        is_new = self.is_open.copy()
-        for offset in accepted:
-            is_new[offset] = True
-        return Guesses._make(
-            tuple([x if new else y for new, x, y in zip(is_new, now, before, strict=True)])
-            for now, before in zip(drawn, self._kept, strict=True)
-        )
+        ids, confidence, entropy = list(drawn.token_ids), drawn.confidence[:], drawn.entropy[:]
+        kept_ids, kept_confidence, kept_entropy = self._kept
+        for offset in range(self.width):
+            if not (self.is_open[offset] or mask[offset]):
+                ids[offset], confidence[offset] = kept_ids[offset], kept_confidence[offset]
+                entropy[offset] = kept_entropy[offset]
+        return Guesses(tuple(ids), confidence, entropy)
 
     def _stops_early(self, likeliest: Guesses) -> bool:
         if self.blocks.early_stop is None:
@@ -262,11 +262,11 @@ class _BlockLoop(Loop[_BlockRow]):
         tables = [Table(array) for array in stats[:5]]
         for place, row in enumerate(rows):
             if not row.stop_reason:
-                ids, confidence, *greedy, entropy = (table[place][: row.width] for table in tables)
-                drawn, likeliest = (
-                    Guesses(ids, confidence, entropy),
-                    Guesses._make((*greedy, entropy)),
+                ids, confidence, best, best_confidence, entropy = (
+                    table[place][: row.width] for table in tables
                 )
+                drawn = Guesses(tuple(ids), confidence, entropy)
+                likeliest = Guesses(tuple(best), best_confidence, entropy)
                 yield row.advance(drawn, likeliest, masks[place])
 
     def _propose(self, rows: list[_BlockRow]) -> tuple[TokenStats, mx.array]:

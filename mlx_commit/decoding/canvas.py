@@ -115,11 +115,11 @@ class RollingRow(BatchRow):
         self._check_progress(guesses, len(accepted), "a rule must accept at least one candidate")
         start = len(self.generated)
         if self.fixed:
-            ids, confidence, entropy = list(guesses[0]), list(guesses[1]), list(guesses[2])
+            ids, confidence, entropy = list(guesses.token_ids), guesses.confidence, guesses.entropy
             for position, guess in self.fixed.items():
                 offset = position - start
                 ids[offset], confidence[offset], entropy[offset] = guess
-            guesses = Guesses(tuple(ids), tuple(confidence), tuple(entropy))
+            guesses = Guesses(tuple(ids), confidence, entropy)
         for offset in accepted:
             self.is_open[offset] = False
         length = (self.is_open + b"\1").index(True)
@@ -214,23 +214,25 @@ class Rolling(Loop[RollingRow]):
                 stats, self._policy_state, self._policies, valid_mask=candidates
             )
 
-        masks = lengths = jumps = ()
+        masks = lengths = ()
         with self.clock:
             if accepted is not None:
                 masks = read_back(accepted, stats[:5], decision)
             if decision is not None:
                 lengths = read_back(decision.commit_lengths, stats[:5], decision.jump_rows)
-                jumps = Table(decision.jump_rows)[0]
-        sampled_ids, sampled_confidence, entropy = map(Table, (*stats[:2], stats.entropy))
+        jumps = () if decision is None else Table(decision.jump_rows)[0]
+        sampled = Table(stats.sampled_ids), Table(stats.sampled_confidence)
+        entropy = Table(stats.entropy)
+        greedy = (
+            (Table(stats.greedy_ids), Table(stats.greedy_confidence)) if any(jumps) else sampled
+        )
         for place, row in enumerate(rows):
             if row.stop_reason:
                 continue
-            ids, confidence = sampled_ids, sampled_confidence
-            if row.rule is None and jumps[place]:
-                ids, confidence = Table(stats.greedy_ids), Table(stats.greedy_confidence)
-            guesses = Guesses(ids[place], confidence[place], entropy[place])
+            ids, confidence = greedy if row.rule is None and jumps[place] else sampled
+            guesses = Guesses(tuple(ids[place]), confidence[place], entropy[place])
             if row.rule is None:
-                yield row.follow_policy(guesses, lengths[place], jumps[place])
+                yield row.follow_policy(guesses, lengths[place], bool(jumps[place]))
             else:
                 yield row.follow_rule(guesses, masks[place])
 
@@ -260,11 +262,11 @@ class Rolling(Loop[RollingRow]):
             output = self.model(views, self._state, *[self._last] * self.canvas.feedback)
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise ValueError("a canvas model must return its logits and a state, which may be None")
-        logits: mx.array
-        logits, self._state = output
+        logits: mx.array = output[0]
+        self._state = output[1]
         batch, width = len(rows), self.canvas.width
         # Positions that no row can reach may be left out.
-        is_cut = isinstance(logits, mx.array) and logits.ndim == 3 and logits.shape[1] == reach
+        is_cut = getattr(logits, "shape", ())[:-1] == (batch, reach)
         check_logits(logits, batch, reach if is_cut else width)
         if self._state is not None:  # a move that changes nothing, for its checks
             Shift(range(batch), (), batch, width)(self._state, self.canvas.state_fill)

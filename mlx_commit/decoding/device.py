@@ -1,8 +1,8 @@
 """The loops' dealings with the device: wired memory, the one wait of a pass, and its timing."""
 
 import contextlib
-import struct
 import time
+from array import array as host_array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -44,15 +44,16 @@ def read_back(decision: mx.array, *others: Any) -> Any:
 
 
 class Table:
-    """An array `[..., width]` on the host. A row becomes a tuple only when it is asked for."""
+    """An array `[..., width]` on the host, with no Python object per entry."""
 
     def __init__(self, array: mx.array) -> None:
         buffer = memoryview(array)  # type: ignore[arg-type]
-        self._bytes = buffer.tobytes()
-        self._row = struct.Struct(f"{array.shape[-1]}{buffer.format}")
+        self._entries: Any = host_array(buffer.format.replace("?", "B"), buffer.tobytes())
+        self._width = array.shape[-1]
 
-    def __getitem__(self, place: int) -> tuple[Any, ...]:
-        return self._row.unpack_from(self._bytes, place * self._row.size)
+    def __getitem__(self, place: int) -> Any:
+        """A copy of one row, as an `array.array`."""
+        return self._entries[place * self._width : (place + 1) * self._width]
 
 
 def mask_of(rows: Sequence[bytes | bytearray], width: int) -> mx.array:

@@ -15,6 +15,8 @@ _LOWEST_SCORE = 0.2
 # These two bound the work in Python, however long the text is.
 _RECENT_TOKENS = 12
 _COPIES_PER_TOKEN = 32
+# After a draft that held, rival matches are sought for only this many of its last tokens.
+_RIVAL_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class PromptLookup:
             notes[_Matches] = _Matches()
         matches = notes[_Matches]
         matches.read(token_ids[len(matches.text) :])
-        score, end = max(zip(matches.scores.values(), matches.scores, strict=True), default=(0, 0))
+        score, end = matches.best()
         # A rejected guess still costs a position in the pass, so a weak match earns a short draft.
         return tuple(matches.text[end : end + min(self.max_tokens, int(2 * score**2))])
 
@@ -55,9 +57,17 @@ class _Matches:
         self.scores: dict[int, float] = {}
         self._ends: dict[int, list[int]] = defaultdict(list)  # the place after each copy of a token
 
+    def best(self) -> tuple[float, int]:
+        return max(zip(self.scores.values(), self.scores, strict=True), default=(0, 0))
+
     def read(self, token_ids: Sequence[int]) -> None:
         first_aligned = len(token_ids) - _RECENT_TOKENS
-        if first_aligned > 0:
+        (score, end), held = self.best(), list(token_ids[:-_RIVAL_TOKENS])
+        if held and self.text[end : end + len(held)] == held:
+            for _ in held:
+                score = 1 + _KEPT_AFTER_AGREEMENT * score
+            self.scores, first_aligned = {end + len(held): score}, len(held)
+        elif first_aligned > 0:
             self.scores = {}
         for place, token in enumerate(token_ids):
             self.text.append(token)

@@ -1,6 +1,6 @@
 """What the loops hand back: a stream of steps that adds up to one result per row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -9,6 +9,22 @@ from mlx_commit.decoding.protocols import TokenIds
 
 Reason = Literal["budget", "jump", "wait", "rule", "block", "next", "draft"]
 StopReason = Literal["stop", "length", "loop", "cancelled"]
+
+
+class _Floats:
+    """A field that reads as a tuple. It keeps a packed array until then, as few are ever read."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __set__(self, step: object, values: Sequence[float]) -> None:
+        vars(step)[self._name] = values
+
+    def __get__(self, step: object, owner: type | None = None) -> tuple[float, ...]:
+        if step is None:
+            raise AttributeError(self._name)
+        values = vars(step)[self._name] = tuple(vars(step)[self._name])
+        return values
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,10 @@ class Step:
     def token_ids(self) -> TokenIds:
         """The tokens that this step committed."""
         return self.proposal[: self.length]
+
+
+for _name in ("confidence", "entropy"):
+    setattr(Step, _name, _Floats(_name))
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlx_commit.decoding.checks import checked_ids, require_type
 from mlx_commit.decoding.protocols import TokenIds
@@ -11,11 +11,11 @@ from mlx_commit.decoding.settings import Sampling, Stopping
 
 
 class Guesses(NamedTuple):
-    """What a step made of each of a row's positions."""
+    """What a step made of each of a row's positions. The floats are rows of a `Table`."""
 
     token_ids: TokenIds
-    confidence: tuple[float, ...]
-    entropy: tuple[float, ...]
+    confidence: Any
+    entropy: Any
 
     def between(self, start: int, end: int) -> "Guesses":
         return Guesses(

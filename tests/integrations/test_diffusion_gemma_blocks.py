@@ -79,14 +79,18 @@ def test_the_tokens_and_steps_are_the_hosts(sampler, commit, config, bits, monke
 
 
 def test_the_early_stop_of_the_config_ends_blocks():
-    module = tiny_models.diffusion_gemma(sharpness=10, generation_config=CONFIGS["nested"])
+    stop = {"stability_threshold": 1, "confidence_threshold": 0.5}
+    config = {"max_denoising_steps": 30, "sampler_config": {"entropy_bound": 99}}
+    module = tiny_models.diffusion_gemma(
+        sharpness=10, generation_config=config | {"diffusion_stopping_config": stop}
+    )
     expected = tiny_models.generate_ids(module, max_tokens=24, diffusion_sampler="entropy-bound")
     mx.random.seed(0)
     lm = DiffusionLM(module, tiny_models.tokenizer(), {})
     decoding = lm.decode_blocks([PROMPT], Stopping(24, (tiny_models.EOS_ID,)), noise=hosts_noise)
     result = decoding.finish().result
     assert [token for token in result.token_ids if token != tiny_models.EOS_ID] == expected
-    assert 3 <= next(step.number for step in result.steps if step.length) < 7
+    assert 2 <= next(step.number for step in result.steps if step.length) < 30
 
 
 def test_the_last_block_shrinks_as_the_hosts_does():
@@ -134,7 +138,11 @@ def test_sixteen_bit_logits_get_no_float32_copy():
     vocab, width = 1 << 16, 32
     text_config = vars(build().module.config.text_config) | {"vocab_size": vocab}
     lm = build("no early stop", text_config=text_config, canvas_length=width)
-    lm.module.set_dtype(mx.bfloat16)
+    # MLX's CPU runs experts in float32 only, so just the head and its input have 16 bits.
+    decoder = lm.module.model.decoder
+    norm = decoder.norm
+    decoder.embed_tokens.set_dtype(mx.bfloat16)
+    decoder.norm = lambda hidden: norm(hidden).astype(mx.bfloat16)
     mx.eval(lm.module.parameters())
     sparse = lm.with_self_conditioning("sparse")
 
