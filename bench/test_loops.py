@@ -128,9 +128,12 @@ def test_a_drafted_pass_is_flat_in_the_context(target, drafts, monkeypatch):
 
 def test_a_diffusion_gemma_step_against_its_head(target):
     text_config = vars(tiny_models.diffusion_gemma().config.text_config)
-    text_config |= {"vocab_size": HEAD_VOCAB, "hidden_size": HEAD_DIM}
+    text_config |= {"vocab_size": HEAD_VOCAB // 32, "hidden_size": HEAD_DIM}
     module = tiny_models.diffusion_gemma(text_config=text_config, canvas_length=WIDTH)
     decoder = module.model.decoder
+    # Rolled copies of a small table are as good as random rows, and far quicker to make.
+    rows = decoder.embed_tokens.weight
+    decoder.embed_tokens.weight = mx.concatenate([mx.roll(rows, i, axis=1) for i in range(32)])
     # With these signs the tied head does not echo its input, and the entropy is about 7 nats.
     decoder.norm.weight = 3 * mx.sign(mx.random.normal((HEAD_DIM,)))
     hidden = mx.random.normal((1, WIDTH, HEAD_DIM))
@@ -144,7 +147,7 @@ def test_a_diffusion_gemma_step_against_its_head(target):
 
     step()
     calls = {"step": step, "head": lambda: decoder.embed_tokens.as_linear(hidden)}
-    seconds = median_seconds(calls, seconds=1.5, warm_up=False)
+    seconds = median_seconds(calls, seconds=2.5, warm_up=False)
     work = f"a DiffusionGemma step, sparse, {WIDTH} x {HEAD_DIM} x {HEAD_VOCAB}"
     target(f"{work}: time over the head's matmul", seconds["step"] / seconds["head"], at_most=1.2)
     target(f"{work}: peak memory over the logits", peak_bytes(step) / (4 * WIDTH * HEAD_VOCAB))

@@ -210,7 +210,7 @@ class _BlockRow(BatchRow):
             if not blocks.keep_accepted:
                 self.is_open = bytearray([True]) * self.width
         elif not self.stop_reason:
-            self.context += guesses.token_ids
+            self.context += tuple(guesses.token_ids)
             self._start_block()
         return step
 
@@ -229,18 +229,18 @@ class _BlockRow(BatchRow):
         """`drawn`, except where an earlier step's token stands."""
         if self._kept is None or False not in self.is_open:
             return drawn
-        ids, confidence, entropy = list(drawn.token_ids), drawn.confidence[:], drawn.entropy[:]
+        ids, confidence, entropy = drawn.token_ids[:], drawn.confidence[:], drawn.entropy[:]
         kept_ids, kept_confidence, kept_entropy = self._kept
         for offset in range(self.width):
             if not (self.is_open[offset] or mask[offset]):
                 ids[offset], confidence[offset] = kept_ids[offset], kept_confidence[offset]
                 entropy[offset] = kept_entropy[offset]
-        return Guesses(tuple(ids), confidence, entropy)
+        return Guesses(ids, confidence, entropy)
 
     def _stops_early(self, likeliest: Guesses) -> bool:
         if self.blocks.early_stop is None:
             return False
-        self._likeliest.append(likeliest.token_ids)
+        self._likeliest.append(tuple(likeliest.token_ids))
         return self.blocks.early_stop.is_met(self._likeliest, likeliest.entropy)
 
 
@@ -265,8 +265,8 @@ class _BlockLoop(Loop[_BlockRow]):
                 ids, confidence, best, best_confidence, entropy = (
                     table[place][: row.width] for table in tables
                 )
-                drawn = Guesses(tuple(ids), confidence, entropy)
-                likeliest = Guesses(tuple(best), best_confidence, entropy)
+                drawn = Guesses(ids, confidence, entropy)
+                likeliest = Guesses(best, best_confidence, entropy)
                 yield row.advance(drawn, likeliest, masks[place])
 
     def _propose(self, rows: list[_BlockRow]) -> tuple[TokenStats, mx.array]:

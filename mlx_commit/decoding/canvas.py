@@ -114,19 +114,17 @@ class RollingRow(BatchRow):
         accepted = list(itertools.compress(range(len(mask)), mask))
         self._check_progress(guesses, len(accepted), "a rule must accept at least one candidate")
         start = len(self.generated)
-        if self.fixed:
-            ids, confidence, entropy = list(guesses.token_ids), guesses.confidence, guesses.entropy
-            for position, guess in self.fixed.items():
-                offset = position - start
-                ids[offset], confidence[offset], entropy[offset] = guess
-            guesses = Guesses(tuple(ids), confidence, entropy)
+        ids, confidence, entropy = guesses
+        for position, guess in self.fixed.items():
+            offset = position - start
+            ids[offset], confidence[offset], entropy[offset] = guess
         for offset in accepted:
             self.is_open[offset] = False
         length = (self.is_open + b"\1").index(True)
         for position in range(start, start + length):
             self.fixed.pop(position, None)
         self.fixed |= {
-            start + offset: (guesses[0][offset], guesses[1][offset], guesses[2][offset])
+            start + offset: (ids[offset], confidence[offset], entropy[offset])
             for offset in accepted
             if offset >= length
         }
@@ -136,9 +134,8 @@ class RollingRow(BatchRow):
     def _adopt(self, policy: CommitPolicy) -> None:
         """Make the policy and the stopping agree on the stop ids, and the policy fit the canvas."""
         stop_ids = tuple(dict.fromkeys((*self.stopping.stop_token_ids, *policy.stop_token_ids)))
-        if extra := [token for token in policy.stop_token_ids if 0 <= token < 2**31]:
-            all_ids = tuple(dict.fromkeys((*self.stopping.stop_token_ids, *extra)))
-            self.stopping = dataclasses.replace(self.stopping, stop_token_ids=all_ids)
+        if policy.stop_token_ids:
+            self.stopping = dataclasses.replace(self.stopping, stop_token_ids=stop_ids)
         limit = policy.max_ponder_steps if self.canvas.waiting_helps else 1
         self.policy = dataclasses.replace(policy, stop_token_ids=stop_ids, max_ponder_steps=limit)
         if self.canvas.waiting_helps:
@@ -155,7 +152,7 @@ class RollingRow(BatchRow):
         self.context += step.token_ids
         self.rolled = length
         if self.canvas.mask_id is None:
-            self.token_ids = guesses.token_ids[length:] + self._refill(length)
+            self.token_ids = tuple(guesses.token_ids[length:]) + self._refill(length)
         elif not self.stop_reason:
             token_ids = [self.canvas.mask_id] * self.canvas.width
             for position, (token, _, _) in self.fixed.items():
@@ -230,7 +227,7 @@ class Rolling(Loop[RollingRow]):
             if row.stop_reason:
                 continue
             ids, confidence = greedy if row.rule is None and jumps[place] else sampled
-            guesses = Guesses(tuple(ids[place]), confidence[place], entropy[place])
+            guesses = Guesses(ids[place], confidence[place], entropy[place])
             if row.rule is None:
                 yield row.follow_policy(guesses, lengths[place], bool(jumps[place]))
             else:

@@ -13,7 +13,7 @@ Kind = TypeVar("Kind")
 _LARGEST_ID = 2**31 - 1
 
 
-def checked_ids(name: str, token_ids: Any) -> TokenIds:
+def checked_ids(name: str, token_ids: Any, lowest: int = 0) -> TokenIds:
     """Any iterable or array of token ids, as a tuple of ints."""
     given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     if isinstance(given, str) or not isinstance(given, Iterable):
@@ -25,7 +25,7 @@ def checked_ids(name: str, token_ids: Any) -> TokenIds:
     except TypeError as error:
         raise ValueError(f"{name} must hold integer token ids: {error}") from None
     for token in (min(ids), max(ids)) if ids else ():
-        if not 0 <= token <= _LARGEST_ID:
+        if not lowest <= token <= _LARGEST_ID:
             raise ValueError(f"{name} holds {token}, but token ids run from 0 to {_LARGEST_ID}")
     return ids
 

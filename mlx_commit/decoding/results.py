@@ -11,16 +11,16 @@ Reason = Literal["budget", "jump", "wait", "rule", "block", "next", "draft"]
 StopReason = Literal["stop", "length", "loop", "cancelled"]
 
 
-class _Floats:
+class _Packed:
     """A field that reads as a tuple. It keeps a packed array until then, as few are ever read."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __set__(self, step: object, values: Sequence[float]) -> None:
+    def __set__(self, step: object, values: Sequence[Any]) -> None:
         vars(step)[self._name] = values
 
-    def __get__(self, step: object, owner: type | None = None) -> tuple[float, ...]:
+    def __get__(self, step: object, owner: type | None = None) -> tuple[Any, ...]:
         if step is None:
             raise AttributeError(self._name)
         values = vars(step)[self._name] = tuple(vars(step)[self._name])
@@ -54,11 +54,11 @@ class Step:
     @property
     def token_ids(self) -> TokenIds:
         """The tokens that this step committed."""
-        return self.proposal[: self.length]
+        return tuple(vars(self)["proposal"][: self.length])  # the rest stays packed
 
 
-for _name in ("confidence", "entropy"):
-    setattr(Step, _name, _Floats(_name))
+for _name in ("proposal", "confidence", "entropy"):
+    setattr(Step, _name, _Packed(_name))
 
 
 @dataclass

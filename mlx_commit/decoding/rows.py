@@ -11,9 +11,9 @@ from mlx_commit.decoding.settings import Sampling, Stopping
 
 
 class Guesses(NamedTuple):
-    """What a step made of each of a row's positions. The floats are rows of a `Table`."""
+    """What a step made of each of a row's positions. Each is a tuple or a row of a `Table`."""
 
-    token_ids: TokenIds
+    token_ids: Any
     confidence: Any
     entropy: Any
 
@@ -61,7 +61,7 @@ class Row:
             guesses = guesses.between(0, remaining)
             accepted = [offset for offset in accepted if offset < remaining]
         if length:
-            self.stop_reason = self._extend(guesses.token_ids[:length])
+            self.stop_reason = self._extend(tuple(guesses.token_ids[:length]))
             length = len(self.generated) - start
         if self.stop_reason:
             accepted = [offset for offset in accepted if offset < length]

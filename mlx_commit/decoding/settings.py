@@ -123,7 +123,8 @@ class Stopping:
             self, "max_tokens", integer("Stopping", "max_tokens", self.max_tokens, 1)
         )
         for name, kind in (("stop_token_ids", tuple), ("repeatable_ids", frozenset)):
-            object.__setattr__(self, name, kind(checked_ids(name, getattr(self, name))))
+            token_ids = checked_ids(name, getattr(self, name), lowest=-1)  # -1 for no token
+            object.__setattr__(self, name, kind(token_ids))
         limit = self.max_repeats
         if limit not in (None, "auto") and not (isinstance(limit, Integral) and int(limit) >= 1):
             raise ValueError(

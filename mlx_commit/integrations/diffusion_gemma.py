@@ -211,19 +211,23 @@ class DiffusionLM(TextModel):
         stopping: Stopping | Sequence[Stopping],
         *,
         commit: Commit | None = None,
-        sampling: Sampling = GREEDY,
+        sampling: Sampling | Sequence[Sampling] = GREEDY,
         width: int | None = None,
         noise: Noise | None = None,
         model: BlockModel | None = None,
     ) -> BatchDecoding:
         """`decode_blocks` as the model was trained. `model` stands in for `self.block_model()`."""
+        if isinstance(sampling, Sequence):
+            sampling = [judged_at(1.0, each) for each in sampling]
+        else:
+            sampling = judged_at(1.0, sampling)
         return decode_blocks(
             model or self.block_model(),
             prompts,
             self.blocks(width, commit),
             stopping,
             commit=self.rule() if commit is None else commit,
-            sampling=judged_at(1.0, sampling),
+            sampling=sampling,
             noise=noise,
         )
 

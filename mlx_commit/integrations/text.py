@@ -9,6 +9,7 @@ from typing import Any, Self
 from jinja2 import TemplateError
 
 from mlx_commit.decoding import Sampling, Stopping, TokenIds
+from mlx_commit.decoding.checks import require_type
 from mlx_commit.decoding.settings import MaxRepeats
 from mlx_commit.integrations.detokenizer import TextStream, decode_text
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
@@ -167,7 +168,7 @@ class TextModel:
 
 def judged_at(temperature: float, sampling: Sampling) -> Sampling:
     """`sampling`, judged at a model's own temperature. Any score temperature multiplies that."""
-    factor = sampling.score_temperature or 1.0
+    factor = require_type("sampling", sampling, Sampling).score_temperature or 1.0
     return dataclasses.replace(sampling, score_temperature=temperature * factor)
 
 
