@@ -32,7 +32,7 @@ HEAD_VOCAB, HEAD_DIM = 262144, 2816
 
 
 def next_pass(start, rows=1):
-    """A call that takes one pass. It starts a new decode every so often, so that none grows long."""
+    """A call that takes one pass. It starts anew every so often, so that no decode grows long."""
 
     def passes():
         while True:

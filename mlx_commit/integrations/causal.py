@@ -34,10 +34,13 @@ class CachedModel:
         self.module = module
         self._cache = make_prompt_cache(module)
         self._cached: Sequence[int] | None = ()
-        self.can_trim = bool(can_trim_prompt_cache(self._cache))
-        """False with recurrent state, where going back means starting over."""
         self.trim_limit = min(_trim_limits(self._cache), default=None)
         """With a sliding window, the most tokens from which the cache can still go back."""
+
+    @property
+    def can_trim(self) -> bool:
+        """False with recurrent state or a full window, where going back means starting over."""
+        return bool(can_trim_prompt_cache(self._cache))
 
     @property
     def reads_views(self) -> bool:
