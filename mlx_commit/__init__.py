@@ -36,16 +36,17 @@ from .ops.selection import (
 )
 from .ops.stats import TokenStats, token_probabilities, token_stats, top_two_margin
 from .ops.step import CommitDecision, CommitState, commit_step
+from .ops.warming import warm_up
 
 if TYPE_CHECKING:
-    from .integrations.vlm_patch import patch
+    from .integrations.patching import patch
 else:
 
     def __getattr__(name: str) -> Any:
         # Loaded on demand, so that importing the package loads nothing heavier than MLX.
         if name != "patch":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .integrations.vlm_patch import patch
+        from .integrations.patching import patch
 
         return patch
 
@@ -97,4 +98,5 @@ __all__ = [
     "top_two_margin",
     "use_backend",
     "verify_drafts",
+    "warm_up",
 ]
