@@ -55,12 +55,12 @@ def faults(module: str, symbols: Symbols) -> Iterator[str]:
 def read_symbols(path: Path) -> Symbols:
     import lief
 
+    lief.logging.disable()  # It remarks on zig's output, which it reads all the same.
     binary = lief.MachO.parse(path).at(0)
-    return Symbols(
-        {symbol.name for symbol in binary.exported_symbols},
-        {library.name for library in binary.libraries},
-        {bound.symbol.name for bound in binary.bindings if not bound.has_library},
-    )
+    exports = {symbol.name for symbol in binary.exported_symbols}
+    # An inline function is looked up too, although the module has its own copy.
+    unbound = {bound.symbol.name for bound in binary.bindings if not bound.has_library} - exports
+    return Symbols(exports, {library.name for library in binary.libraries}, unbound)
 
 
 def python_headers(folder: Path) -> Path:
