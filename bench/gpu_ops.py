@@ -8,6 +8,7 @@ from functools import partial
 import mlx.core as mx
 
 import mlx_commit
+from bench.answers import CHECKED_ROWS
 from mlx_commit.backends.gpu import CUDA, METAL, THREADGROUP_SIZES, GpuBackend
 from mlx_commit.benchmark import inputs
 from mlx_commit.benchmark.timing import bandwidth, median_seconds
@@ -21,8 +22,13 @@ QUEUED = 20
 def checked_stats(run, rows, vocab, variant=""):
     """A title, the calls to time, and the logits."""
     workload = on_logits("token_stats", *run.shape(rows, vocab), variant)
-    data = workload.make_input()
-    return str(workload), run.checked_calls(workload, data), data[0]
+    logits, key = data = workload.make_input()
+    calls = workload.calls(data)
+    # On all the rows, the eager baseline would hold many gigabytes.
+    answer = [array[:, -CHECKED_ROWS:] for array in calls["ours"]()]
+    expected = workload.plain((logits[:, -CHECKED_ROWS:], key))
+    run.check(str(workload), workload.agree(answer, expected))
+    return str(workload), calls, logits
 
 
 def kernel_seconds(call):

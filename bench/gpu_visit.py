@@ -22,7 +22,7 @@ from mlx_commit.benchmark import machine
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFORMANCE = ROOT / "tests/conformance"
-# Between them they launch every kernel, without the thousands of draws that test_sampling takes.
+# A file for each family of kernels. Under a sanitizer the whole suite would take too long.
 SANITIZED = "commit_step drafts drop_in embedding filters layouts logprobs probabilities rules"
 STAGE_SECONDS = 570
 MOST_AT_ONCE = 16
