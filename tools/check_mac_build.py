@@ -57,10 +57,12 @@ def read_symbols(path: Path) -> Symbols:
 
     lief.logging.disable()  # It remarks on zig's output, which it reads all the same.
     binary = lief.MachO.parse(path).at(0)
-    exports = {symbol.name for symbol in binary.exported_symbols}
-    # An inline function is looked up too, although the module has its own copy.
-    unbound = {bound.symbol.name for bound in binary.bindings if not bound.has_library} - exports
-    return Symbols(exports, {library.name for library in binary.libraries}, unbound)
+    found = {binding.symbol.name for binding in binary.bindings if binding.has_library}
+    return Symbols(
+        {symbol.name for symbol in binary.exported_symbols},
+        {library.name for library in binary.libraries},
+        {symbol.name for symbol in binary.imported_symbols} - found,
+    )
 
 
 def python_headers(folder: Path) -> Path:

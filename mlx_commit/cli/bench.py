@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     work.add_argument(
         "--whole-step",
         action="store_true",
-        help="time a DiffusionGemma step with random weights, which takes about 5 GB of memory",
+        help="time a DiffusionGemma step with random weights, which takes about 4 GB of memory",
     )
     model = parser.add_argument_group("with --model")
     model.add_argument("--prompt", metavar="TEXT", help="default: a request for a story")
