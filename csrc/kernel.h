@@ -60,6 +60,7 @@ struct Kernel {
   int64_t grain;      // the least work that repays waking a thread
   int scratch;        // bytes for each column
   int shares;         // the pieces that each thread's work is cut into
+  bool overwrites;    // whether the output may take the first input's memory
 };
 
 }  // namespace mlx_commit

@@ -88,7 +88,13 @@ class FusedKernel : public mx::Primitive {
       const bool present = next < inputs.size() && call_->slots[next] == slot;
       present ? add(operands, inputs[next++]) : operands.add_absent();
     }
-    allocate(outputs);
+    const mx::array& first = inputs[0];
+    if (call_->kernel->overwrites && first.is_donatable() && first.flags().row_contiguous &&
+        first.dtype() == outputs[0].dtype()) {
+      outputs[0].copy_shared_buffer(first);
+    } else {
+      allocate(outputs);
+    }
     for (const mx::array& output : outputs) {
       add(operands, output);
     }

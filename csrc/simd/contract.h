@@ -20,6 +20,7 @@ struct Rounding { int vocab; float temperature; float softcap; float min_p; int 
 struct Leaders { int vocab; float temperature; float softcap; float min_p; int count; };
 struct Picking { int vocab; float temperature; float softcap; float min_p; int resolution; };
 struct Redrawing { int vocab; float temperature; float softcap; float min_p; int attempts; };
+struct Cap { float softcap; };
 struct Packing { int bits; int group_size; };
 struct Acceptance { int ranking; int ascending; int strict; int at_least_one; float threshold; float factor; int count; };
 
@@ -386,6 +387,16 @@ struct DraftLengthsCall : Task {
 };
 void draft_lengths(const DraftLengthsCall& call);
 
+struct CapLogitsCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand capped{outputs[0], kPosition, units};
+  Cap settings(int64_t unit) const {
+    auto settings = load<Cap>(record);
+    return settings;
+  }
+};
+void cap_logits(const CapLogitsCall& call);
+
 struct AcceptThresholdCall : Task {
   const Operand scores{inputs[0], kPosition, units};
   const Operand candidates{inputs[1], kPosition, units};
@@ -432,27 +443,28 @@ struct AcceptDraftCall : Task {
 void accept_draft(const AcceptDraftCall& call);
 
 #define MLX_COMMIT_KERNELS \
-  {.name = "commit_confidence", .run = [](const Task& task) { commit_confidence({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 0, .shares = 16}, \
-  {.name = "prefix_lengths", .run = [](const Task& task) { prefix_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
-  {.name = "stop_lengths", .run = [](const Task& task) { stop_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
-  {.name = "bounded_lengths", .run = [](const Task& task) { bounded_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
-  {.name = "select_lengths", .run = [](const Task& task) { select_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
-  {.name = "commit_reasons", .run = [](const Task& task) { commit_reasons({task}); }, .unit = Unit::kRow, .across = 3, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
-  {.name = "commit_step", .run = [](const Task& task) { commit_step({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 5, .shares = 16}, \
-  {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 7, .in_place = 0b0, .grain = 131072, .scratch = 4, .shares = 16}, \
-  {.name = "find_cutoff", .run = [](const Task& task) { find_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9, .shares = 16}, \
-  {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16}, \
-  {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16}, \
-  {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16}, \
-  {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16}, \
-  {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16}, \
-  {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16}, \
-  {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1}, \
-  {.name = "sum_quantized_rows", .run = [](const Task& task) { sum_quantized_rows({task}); }, .unit = Unit::kPosition, .across = 6, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1}, \
-  {.name = "settle_drafts", .run = [](const Task& task) { settle_drafts({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b100000000001, .grain = 524288, .scratch = 1, .shares = 16}, \
-  {.name = "draft_lengths", .run = [](const Task& task) { draft_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
-  {.name = "accept_threshold", .run = [](const Task& task) { accept_threshold({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
-  {.name = "accept_ranked", .run = [](const Task& task) { accept_ranked({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 8, .shares = 16}, \
-  {.name = "accept_draft", .run = [](const Task& task) { accept_draft({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16}, \
+  {.name = "commit_confidence", .run = [](const Task& task) { commit_confidence({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "prefix_lengths", .run = [](const Task& task) { prefix_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "stop_lengths", .run = [](const Task& task) { stop_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "bounded_lengths", .run = [](const Task& task) { bounded_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "select_lengths", .run = [](const Task& task) { select_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "commit_reasons", .run = [](const Task& task) { commit_reasons({task}); }, .unit = Unit::kRow, .across = 3, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "commit_step", .run = [](const Task& task) { commit_step({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 5, .shares = 16, .overwrites = false}, \
+  {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 7, .in_place = 0b0, .grain = 131072, .scratch = 4, .shares = 16, .overwrites = false}, \
+  {.name = "find_cutoff", .run = [](const Task& task) { find_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9, .shares = 16, .overwrites = false}, \
+  {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .overwrites = false}, \
+  {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .overwrites = false}, \
+  {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1, .overwrites = false}, \
+  {.name = "sum_quantized_rows", .run = [](const Task& task) { sum_quantized_rows({task}); }, .unit = Unit::kPosition, .across = 6, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1, .overwrites = false}, \
+  {.name = "settle_drafts", .run = [](const Task& task) { settle_drafts({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b100000000001, .grain = 524288, .scratch = 1, .shares = 16, .overwrites = false}, \
+  {.name = "draft_lengths", .run = [](const Task& task) { draft_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "cap_logits", .run = [](const Task& task) { cap_logits({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = true}, \
+  {.name = "accept_threshold", .run = [](const Task& task) { accept_threshold({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "accept_ranked", .run = [](const Task& task) { accept_ranked({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 8, .shares = 16, .overwrites = false}, \
+  {.name = "accept_draft", .run = [](const Task& task) { accept_draft({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

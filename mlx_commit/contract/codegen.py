@@ -69,6 +69,7 @@ def _cpu_table_entry(kernel: Kernel) -> str:
         "grain": work.grain,
         "scratch": work.scratch,
         "shares": work.shares,
+        "overwrites": str(work.overwrites).lower(),
     }
     return "  {" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "}, \\"
 

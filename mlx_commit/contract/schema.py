@@ -107,6 +107,7 @@ class Work:
         grain: The elements of that array which repay waking a CPU thread: about 100 microseconds.
         scratch: The bytes that a CPU thread needs for each column.
         shares: The pieces that a CPU thread's work is cut into, so that none holds up the rest.
+        overwrites: On a CPU, the output takes the first operand's memory if nothing else uses it.
         suits_gpu: Whether a GPU takes this many units of this width. If not, pure MLX serves.
         stages: Gives the kernels that a GPU runs first, on the operands of the same names.
         staged: The further operands that those feed.
@@ -118,6 +119,7 @@ class Work:
     across: str | None = None
     scratch: int = 0
     shares: int = 16
+    overwrites: bool = False
     suits_gpu: Callable[[int, int], bool] = lambda units, width: True
     stages: Callable[[Operands, Any], Sequence["Kernel"]] = lambda operands, settings: ()
     staged: tuple[Operand, ...] = ()

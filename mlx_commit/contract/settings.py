@@ -123,6 +123,10 @@ class Redrawing(Scaling):
     _fields_ = (("attempts", c_int32),)
 
 
+class Cap(Structure):
+    _fields_ = (("softcap", c_float),)
+
+
 class Packing(Structure):
     _fields_ = (("bits", c_int32), ("group_size", c_int32))
 

@@ -1,10 +1,15 @@
 """DiffusionGemma's sparse self-conditioning, on a vocabulary larger than its resolution."""
 
+import math
+
 import mlx.core as mx
 import pytest
 
-from mlx_commit import patch
+from mlx_commit import patch, token_stats
+from mlx_commit.backends.dispatch import dispatch
 from mlx_commit.benchmark import whole_step
+from mlx_commit.contract.capping import CAP_LOGITS
+from mlx_commit.contract.settings import Cap
 from tests.integrations import tiny_models
 from tests.integrations.watching import patched
 
@@ -48,6 +53,27 @@ def test_it_runs_under_generate(bits, backend):
     with patched(backend, "diffusion_gemma", self_conditioning="sparse") as launches:
         assert len(tiny_models.generate_ids(build(bits), **options)) == 8
     assert launches.count("pick_tokens") == 2
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.parametrize("mode", ["exact", "sparse"])
+def test_only_the_sparse_mode_replaces_the_softcap(mode, backend):
+    model, canvas = build(), mx.arange(8)[None]
+    expected = model.diffusion_decoder_logits(canvas)
+    with patched(backend, "diffusion_gemma", self_conditioning=mode) as launches:
+        found = model.diffusion_decoder_logits(canvas)
+        mx.eval(token_stats(found))  # The fixture asks that some kernel has run.
+    assert ("cap_logits" in launches) == (mode == "sparse")
+    assert mx.allclose(found, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_the_softcap_spares_logits_that_are_still_in_use(dtype, backend):
+    values = [-math.inf, -90.0, -1.0, 0.0, 0.5, 40.0, math.inf] * 9
+    logits = mx.array(values, dtype) + 0
+    capped = dispatch(CAP_LOGITS, CAP_LOGITS.Operands(logits=logits), Cap(30), None).capped
+    assert capped.tolist() == pytest.approx([30 * math.tanh(x / 30) for x in values], abs=2e-5)
+    assert logits.tolist() == values
 
 
 def test_the_newest_patch_decides():

@@ -105,3 +105,7 @@ def top_two_margin(given: Operands, settings: Settings) -> mx.array:
     second = mx.concatenate([elsewhere, beside], axis=1).max(axis=1, keepdims=True)
     second_weight = mx.exp(mx.maximum(row.gaps(second), -1e30))
     return (mx.maximum(1 - second_weight, 0) / row.mass).reshape(row.shape)
+
+
+def cap_logits(given: Operands, settings: Settings) -> mx.array:
+    return capped(given.logits.astype(mx.float32), settings.softcap)

@@ -98,7 +98,8 @@ def _stage(
 
     arrays = [(x, specs.get(x.name)) for x in inputs] + [*zip(kernel.outputs, layout, strict=True)]
     bindings = [number for pair in arrays for number in binding(*pair)]
-    words = mx.array([rows, width, *bindings, *memoryview(bytes(settings)).cast("I")], mx.uint32)
+    numbers = [rows, width, *bindings, *memoryview(bytes(settings)).cast("I")]
+    words = mx.array(numbers + [0] * (target.dialect.shortest_input - len(numbers)), mx.uint32)
     # Binding an absent operand to a placeholder lets one compiled kernel serve with and without.
     placeholders = {
         x.name: _placeholder(types.get(x.name, x.dtype)) for x in inputs if x.name not in specs

@@ -8,6 +8,7 @@ from mlx_commit.integrations.patching import (
     lm_top_logprobs,
     masked_diffusion,
     self_conditioning,
+    softcap,
     vlm_sampling,
     vlm_speculation,
     vlm_top_logprobs,
@@ -38,7 +39,7 @@ PARTS = {
     "llada2_moe": Part("mlx_vlm", "LLaDA2", masked_diffusion.LLADA2_HOOKS),
     "nemotron_labs_diffusion": Part("mlx_vlm", "Nemotron", masked_diffusion.NEMOTRON_HOOKS),
 }
-SPARSE_DIFFUSION_GEMMA = diffusion_gemma.HOOKS + self_conditioning.SPARSE_HOOKS
+SPARSE_DIFFUSION_GEMMA = diffusion_gemma.HOOKS + self_conditioning.SPARSE_HOOKS + softcap.HOOKS
 
 
 def parts_named(name: str) -> list[str]:

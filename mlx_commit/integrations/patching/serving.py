@@ -19,7 +19,7 @@ def is_fused_under_vmap() -> bool:
 
 
 def beats_a_reduction() -> bool:
-    """On a GPU, MLX's argmax or logsumexp is one kernel that does less than ours."""
+    """On a GPU, MLX's argmax, logsumexp or softcap is one kernel that does no more than ours."""
     return active_backend() == "cpu"
 
 
