@@ -90,7 +90,7 @@ class FusedKernel : public mx::Primitive {
     }
     const mx::array& first = inputs[0];
     if (call_->kernel->overwrites && first.is_donatable() && first.flags().row_contiguous &&
-        first.dtype() == outputs[0].dtype()) {
+        first.dtype() == outputs[0].dtype() && first.shape() == outputs[0].shape()) {
       outputs[0].copy_shared_buffer(first);
     } else {
       allocate(outputs);

@@ -453,7 +453,7 @@ void accept_draft(const AcceptDraftCall& call);
   {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 7, .in_place = 0b0, .grain = 131072, .scratch = 4, .shares = 16, .overwrites = false}, \
   {.name = "find_cutoff", .run = [](const Task& task) { find_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9, .shares = 16, .overwrites = false}, \
   {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = true}, \
   {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \
   {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .overwrites = false}, \
   {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \

@@ -279,7 +279,7 @@ TOKEN_PROBABILITIES = Kernel(
             PROBABILITY_TOLERANCE,
         ),
     ),
-    work=replace(ON_LOGITS, threads=Threads.SIMDGROUP_PER_TILE, grain=1 << 18),
+    work=replace(ON_LOGITS, threads=Threads.SIMDGROUP_PER_TILE, grain=1 << 18, overwrites=True),
     probes=tuple(
         probe
         for output_type in range(len(LOGIT_TYPES))

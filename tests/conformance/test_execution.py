@@ -156,6 +156,29 @@ def test_extra_memory_is_under_two_percent_of_the_logits(backend, options):
         assert mx.get_peak_memory() - before < 0.02 * view.nbytes
 
 
+@pytest.mark.only_on("native")
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9, "suppress_ids": [1, 40_000]}])
+def test_probabilities_reuse_the_memory_of_logits_that_nothing_else_needs(dtype, options):
+    logits = mx.tile(varied_logits(50_003, dtype, ["normal", "peaked", "rising"]), (16, 1))
+    original = logits.astype(mx.float32) + 0
+    expected = mlx_commit.token_probabilities(logits, dtype=dtype, **options)
+    copy = logits + 0
+    mx.eval(original, expected, copy)
+    assert mx.array_equal(logits, original)
+
+    found = mlx_commit.token_probabilities(copy, dtype=dtype, **options)
+    del copy
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(found)
+    extra = mx.get_peak_memory() - before
+    assert mx.array_equal(found, expected)
+    # A filter's own kernel may still be reading the logits.
+    assert options or extra < 0.02 * logits.nbytes
+
+
 @pytest.mark.only_on("native", "eager", "gpu")
 @pytest.mark.skipif(
     os.environ.get("MLX_COMMIT_TEST_HUGE") != "1", reason="takes 4.4 GB: set MLX_COMMIT_TEST_HUGE=1"
