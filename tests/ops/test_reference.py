@@ -1,4 +1,4 @@
-"""The API reference runs, and leaves nothing out."""
+"""The API reference leaves nothing out. tests/test_docs.py runs its Python."""
 
 import re
 from pathlib import Path
@@ -9,18 +9,8 @@ from mlx_commit import CommitPolicy
 PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
-
-
-def test_the_examples_run():
-    names = {}
-    exec("\n".join(blocks("python")), names)
-    assert names["accepted"].sum().item() == 4
-
-
 def test_the_policy_file_loads(tmp_path):
-    (text,) = blocks("json")
+    (text,) = re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL)
     (tmp_path / "policy.json").write_text(text)
     assert CommitPolicy.load(tmp_path / "policy.json") != CommitPolicy()
 
