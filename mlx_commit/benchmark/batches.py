@@ -103,10 +103,11 @@ def step_seconds(
         (name, patched): build() for patched in (False, True) for name, build in builders.items()
     }
     seconds, tokens = defaultdict(list), defaultdict(list)
-    for _ in range(_WARM_UP_STEPS + steps):
+    for step in range(_WARM_UP_STEPS + steps):
         for patched in (False, True):
             with patch(host) if patched else nullcontext():
-                for name in builders:
+                # The step right after the patch's probes is slower, so the batches take it in turn.
+                for name in [*builders][:: 1 if step % 2 else -1]:
                     start = time.perf_counter()
                     tokens[name, patched].append(batches[name, patched]())
                     mx.synchronize()  # The hosts return while their next step runs.
