@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import mlx.core as mx
 
 from ..contract import KERNELS
-from ..contract.schema import Kernel, Mismatch, Operands, Output, Probe, Results
+from ..contract.schema import Kernel, Mismatch, Operand, Operands, Output, Probe, Results
 from . import fallback
 from .protocol import Backend
 from .streams import on_stream
@@ -47,11 +47,18 @@ def probes(variant: Variant) -> Iterator[tuple[Operands, Structure]]:
 
 def _operands(kernel: Kernel, probe: Probe, types: tuple[mx.Dtype, ...]) -> Operands:
     return kernel.Operands._make(
-        mx.array(probe.samples.get(x.name, x.sample)(), x.dtype).astype(dtype, stream=mx.cpu)
-        if x.name in probe.given or not x.optional
-        else None
+        _sample(x, probe, dtype) if x.name in probe.given or not x.optional else None
         for x, dtype in zip(kernel.inputs, types, strict=True)
     )
+
+
+def _sample(operand: Operand, probe: Probe, dtype: mx.Dtype) -> mx.array:
+    values = probe.samples.get(operand.name, operand.sample)()
+    x = mx.array(values, operand.dtype).astype(dtype, stream=mx.cpu)
+    if probe.strided and operand.in_place:
+        stored = mx.contiguous(x.transpose(stream=mx.cpu), stream=mx.cpu)
+        return stored.transpose(stream=mx.cpu)
+    return x
 
 
 def check_backend(backend: Backend) -> dict[str, str | None]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from .policy import LIGHT_ROWS, STOP_IDS, TOKEN_IDS
-from .samples import canvas
+from .samples import CANVAS, canvas
 from .schema import Extent, Kernel, Operand, Output, Probe, Threads
 from .settings import INT32_MAX, Acceptance, GpuSize, Ranking
 
@@ -59,8 +59,10 @@ ACCEPT_RANKED = Kernel(
     probes=(
         Probe(Acceptance(Ranking.ENTROPY_BOUND, ascending=True), ["candidates", "threshold"]),
         Probe(Acceptance(Ranking.FACTOR), ["candidates", "threshold", "factor"]),
+        Probe(Acceptance(Ranking.FACTOR, factor=0.77)),
         Probe(Acceptance(Ranking.PRODUCT, threshold=0.3)),
         Probe(Acceptance(Ranking.TOP_K), ["candidates", "count"]),
+        Probe(Acceptance(Ranking.TOP_K, count=CANVAS)),
     ),
 )
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from .logits import EVERY_OPTION, FILTERED, KEYS, ON_LOGITS
+from .logits import EVERY_OPTION, FILTERED, KEYS, ON_LOGITS, long_probe, odd_probes, two_keys
 from .policy import LIGHT_ROWS, STOP_IDS, TOKEN_IDS
-from .samples import ROWS, VOCAB, canvas, vocabulary
+from .samples import LONG_VOCAB, ROWS, VOCAB, canvas, vocabulary
 from .schema import Extent, Kernel, Mismatch, Operand, Operands, Output, Probe, Results
 from .settings import Redrawing, Selection
 
@@ -53,6 +53,11 @@ def _explores(given: Operands, found: Results) -> Results:
 
 
 _DRAFTER = "draft_ids", "draft_logits", "draft_peak", "draft_confidence"
+# A drafter that overrates every token, and in one row drafts past the vocabulary.
+_NO_EXCESS = {
+    "draft_logits": lambda: [[[0.5] * VOCAB]] * 4,
+    "draft_ids": lambda: [*_draft_ids()[:3], [VOCAB]],
+}
 
 SETTLE_DRAFTS = Kernel(
     "settle_drafts",
@@ -79,10 +84,15 @@ SETTLE_DRAFTS = Kernel(
     probes=(
         Probe(Redrawing(VOCAB, 1, 0, attempts=32), ["keys", *_DRAFTER]),
         Probe(
-            Redrawing(VOCAB, 1, 30, attempts=0), [*EVERY_OPTION, "keys", *_DRAFTER, "draft_cutoff"]
+            Redrawing(VOCAB, 1, 30, attempts=0),
+            [*EVERY_OPTION, "keys", *_DRAFTER, "draft_cutoff"],
+            strided=True,
         ),
         Probe(Redrawing(VOCAB, 1, 0, attempts=0), ["keys", "draft_ids"]),
+        Probe(Redrawing(VOCAB, 1, 0, attempts=1), ["keys", *_DRAFTER], _NO_EXCESS),
         Probe(Redrawing(VOCAB, 0, 0)),
+        *odd_probes(Redrawing(VOCAB, 1, 0), keys=two_keys),
+        long_probe(Redrawing(LONG_VOCAB, 1, 0), keys=two_keys),
     ),
     observe=_explores,
     draws=True,

@@ -12,8 +12,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from .logits import EVERY_OPTION, FILTERED, ON_LOGITS, PROBABILITY_TOLERANCE
-from .samples import VOCAB, in_pairs
+from .logits import EVERY_OPTION, FILTERED, ON_LOGITS, PROBABILITY_TOLERANCE, long_probe, odd_probes
+from .samples import LONG_VOCAB, VOCAB, in_pairs
 from .schema import Extent, Kernel, Operand, Operands, Output, Probe, Results, Threads, Unit, Work
 from .settings import GpuSize, Packing, Picking
 
@@ -25,16 +25,18 @@ def _slots(_: Operands, settings: Picking) -> int:
     return int(settings.resolution + 2 + settings.resolution // 4096)
 
 
-def _weights_by_token(_: Operands, found: Results) -> Results:
+def _weights_by_token(given: Operands, found: Results) -> Results:
     """Backends list their picks in any order, and may list a token twice."""
     ids = mx.flatten(found.ids, 0, -2)
     listed = (mx.arange(ids.shape[1]) < found.counts.reshape(-1, 1)) & (ids >= 0)
     weights = mx.where(listed, found.weights.reshape(ids.shape), 0)
-    dense = mx.zeros((len(ids), VOCAB)).at[mx.arange(len(ids))[:, None], listed * ids].add(weights)
+    zeros = mx.zeros((len(ids), given.logits.shape[-1]))
+    dense = zeros.at[mx.arange(len(ids))[:, None], listed * ids].add(weights)
     return found._make([mx.array(0), dense, mx.array(0)])
 
 
 _SHARES = [1, 0.5, 0.75, 0, 1, 1, 1, 0.25]
+_SPOILED_SHARES = {"share": lambda: in_pairs([math.nan, *_SHARES[1:]])}
 
 PICK_TOKENS = Kernel(
     "pick_tokens",
@@ -60,14 +62,18 @@ PICK_TOKENS = Kernel(
         Probe(Picking(VOCAB, 1, 0, resolution=3)),
         Probe(Picking(VOCAB, 1, 0, resolution=11)),
         Probe(Picking(VOCAB, 1, 30, resolution=14), [*EVERY_OPTION, "share"]),
+        Probe(Picking(VOCAB, 1, 0, min_p=0.01, resolution=300), ["share"], _SPOILED_SHARES),
+        *odd_probes(Picking(VOCAB, 1, 0, resolution=5)),
+        long_probe(Picking(LONG_VOCAB, 1, 0, resolution=9)),
     ),
     observe=_weights_by_token,
     differentiable=True,
 )
 
 # The samples are small multiples of an eighth, so that every sum is exact even in bfloat16.
-_TABLE_ROWS, _DIM, _WORDS = 6, 1030, 48
-_IDS = [[0, 2, 5, 3], [4, -1, 4, 1], [0, 1, 2, 3], [5, 5, 5, 5]]
+_TABLE_ROWS, _DIM, _WORDS = 6, 1030, 264  # Both tables take several threadgroups to a row.
+_GROUPS = 33
+_IDS = [[0, 2, 5, 3], [4, -1, 4, _TABLE_ROWS], [0, 1, 2, 3], [5, 5, 5, 5]]
 _WEIGHTS = [[0.125, 0.5, 0.25, 1], [0.5, 9, 0.375, 0.125], [1, 1, 1, 1], [math.nan, 1, 1, 1]]
 
 
@@ -107,7 +113,7 @@ SUM_ROWS = Kernel(
     ),
     outputs=(Output("sums", mx.float32, POSITION, lambda given, _: given.table.shape[1]),),
     work=_SUMMING,
-    probes=(Probe(Packing()),),
+    probes=(Probe(Packing()), Probe(Packing(), strided=True)),
     differentiable=True,
 )
 
@@ -126,11 +132,16 @@ SUM_QUANTIZED_ROWS = Kernel(
     inputs=(
         *_PICKS,
         Operand("table", mx.uint32, SHARED, _words, exact=True, in_place=True),
-        Operand("scales", mx.bfloat16, SHARED, lambda: _table(6, 0.5, 1, -2), length=_groups),
-        Operand("biases", mx.bfloat16, SHARED, lambda: _table(6, -8, 0, 3, 5), length=_groups),
+        Operand("scales", mx.bfloat16, SHARED, lambda: _table(_GROUPS, 0.5, 1, -2), length=_groups),
+        Operand(
+            "biases", mx.bfloat16, SHARED, lambda: _table(_GROUPS, -8, 0, 3, 5), length=_groups
+        ),
     ),
     outputs=(Output("sums", mx.float32, POSITION, _unpacked_columns),),
     work=_SUMMING,
-    probes=(Probe(Packing(bits=4, group_size=64)), Probe(Packing(bits=8, group_size=32))),
+    probes=(
+        Probe(Packing(bits=4, group_size=64)),
+        Probe(Packing(bits=8, group_size=32), strided=True),
+    ),
     differentiable=True,
 )

@@ -11,7 +11,19 @@ from typing import Any
 
 import mlx.core as mx
 
-from .samples import LONG_VOCAB, ROWS, VOCAB, id_lists, in_pairs, long_row, vocabulary
+from .samples import (
+    LONG_VOCAB,
+    LONGEST_VOCAB,
+    ROWS,
+    VOCAB,
+    id_lists,
+    in_pairs,
+    long_rows,
+    longest_row,
+    odd_rows,
+    token_mask,
+    vocabulary,
+)
 from .schema import (
     Extent,
     Kernel,
@@ -55,7 +67,7 @@ MARK_TOKENS = Kernel(
     "mark_tokens",
     Edits,
     inputs=(
-        _by_row("suppress_ids", mx.int32, lambda: id_lists(0, 40, rows=1), exact=False),
+        _by_row("suppress_ids", mx.int32, lambda: id_lists(0, 300, rows=1), exact=False),
         _by_row("recent_ids", mx.int32, lambda: id_lists(1, 300), exact=False),
         _by_row("bias_ids", mx.int32, lambda: id_lists(2, 9), exact=False),
         replace(
@@ -106,6 +118,39 @@ FILTERED = (
 )
 EVERY_EDIT = tuple(operand.name for operand in EDITED if operand.optional)
 EVERY_OPTION = (*EVERY_EDIT, "cutoff")
+
+
+def odd_probes(plain: Scaling, **samples: Callable[[], list[Any]]) -> tuple[Probe, ...]:
+    """Every kernel on logits has these: extreme values, one edit at a time, and a strided view.
+
+    Args:
+        plain: The kernel's settings, without a softcap.
+        samples: Its further operands, for logits of the shape [2, 2, 2, vocab].
+    """
+    capped = type(plain).from_buffer_copy(plain)
+    capped.softcap = 30
+    usual = {
+        "logits": odd_rows,
+        "temperature": lambda: [1, 1.5],  # Each serves several positions.
+        "min_p": lambda: [0.3, 0, 0.3, 0.3, -1, 0.3, 1e-30, 0],
+        **samples,
+    }
+    given = "temperature", "min_p", *samples
+    return (
+        Probe(capped, [*given, "suppressed"], usual, strided=True),
+        Probe(plain, [*given, "adjusted", "adjusted_ids", "adjustments"], usual),
+    )
+
+
+def long_probe(settings: Scaling, **samples: Callable[[], list[Any]]) -> Probe:
+    """And this one, in which loops over tiles repeat, and a row has several threadgroups.
+
+    Args:
+        samples: The kernel's further operands, for logits of the shape [1, 2, 1, vocab].
+    """
+    samples = {"temperature": lambda: [0, 1.25], "min_p": lambda: [0.2, 0.01], **samples}
+    return Probe(settings, [*samples], {"logits": long_rows, **samples})
+
 
 _RANK_FILTERS = (
     _by_row("top_k", mx.int32, lambda: [0, 1, 4, VOCAB, -1, 2, 0, 9], exact=False),
@@ -189,6 +234,14 @@ def _tokens_kept(operands: Operands, found: Results) -> Results:
     return found._replace(least_kept=reaches.sum(axis=-1))
 
 
+_EARLY_EDITS: dict[str, Callable[[], list[Any]]] = {
+    "top_k": lambda: [0, 3],
+    "suppressed": lambda: [token_mask([6], LONG_VOCAB)],
+    "adjusted": lambda: [token_mask([5], LONG_VOCAB)],
+    "adjusted_ids": lambda: [[5]],
+    "adjustments": lambda: [[3.5, 1.125, 0.25]],
+}
+
 FIND_CUTOFF = Kernel(
     "find_cutoff",
     Filters,
@@ -211,7 +264,13 @@ FIND_CUTOFF = Kernel(
         Probe(Filters(VOCAB, 1, 0, top_p=0.6), EVERY_EDIT),
         Probe(Filters(VOCAB, 1, 30, top_p=1, min_p=0.2), ["temperature"]),
         Probe(Filters(VOCAB, 1, 0), ["top_k", "top_p", "min_p"]),
-        Probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8), samples={"logits": long_row}),
+        *odd_probes(
+            Filters(VOCAB, 1, 0, top_k=20), top_p=lambda: [0.7, 0.7, 0.7, 0.7, 1, 1, 0.7, 1.5]
+        ),
+        long_probe(Filters(LONG_VOCAB, 1, 0), top_p=lambda: [1, 0.8]),
+        replace(long_probe(Filters(LONG_VOCAB, 1, 30, top_p=0.7), **_EARLY_EDITS), strided=True),
+        Probe(Filters(LONGEST_VOCAB, 1, 0, top_p=0.8), samples={"logits": longest_row}),
+        Probe(Filters(LONGEST_VOCAB, 1, 0, top_k=4, top_p=1), samples={"logits": longest_row}),
     ),
     observe=_tokens_kept,
 )
@@ -239,6 +298,10 @@ def _likely_ids() -> list[Any]:
     return in_pairs([vocabulary().likely[row][row] for row in range(ROWS)])
 
 
+def two_keys() -> list[Any]:
+    return [[8, 0], [8, 1]]
+
+
 KEYS = replace(_by_row("keys", mx.uint32, lambda: vocabulary().keys), length=lambda *_: 2)
 
 TOKEN_STATS = Kernel(
@@ -259,7 +322,9 @@ TOKEN_STATS = Kernel(
         Probe(Drawing(VOCAB, 1, 0), ["keys"]),
         Probe(Drawing(VOCAB, 1, 30), [*EVERY_OPTION, "keys"]),
         Probe(Drawing(VOCAB, 0.7, 0), [*EVERY_OPTION, "token_ids"]),
-        Probe(Drawing(LONG_VOCAB, 1, 0, min_p=0.2), samples={"logits": long_row}),
+        Probe(Drawing(VOCAB, 0, 0, min_p=0.2)),
+        *odd_probes(Drawing(VOCAB, 1, 0), keys=two_keys),
+        long_probe(Drawing(LONG_VOCAB, 1, 0), keys=two_keys),
     ),
     observe=_sound_draws,
     draws=True,
@@ -286,6 +351,8 @@ TOKEN_PROBABILITIES = Kernel(
         for probe in (
             Probe(Rounding(VOCAB, 1, 0, output_type=output_type)),
             Probe(Rounding(VOCAB, 1, 30, output_type=output_type), EVERY_OPTION),
+            *odd_probes(Rounding(VOCAB, 1, 0, output_type=output_type)),
+            long_probe(Rounding(LONG_VOCAB, 1, 0, output_type=output_type)),
         )
     ),
     differentiable=True,
@@ -297,6 +364,11 @@ TOP_TWO_MARGIN = Kernel(
     inputs=FILTERED,
     outputs=(Output("margin", mx.float32, POSITION, tolerance=PROBABILITY_TOLERANCE),),
     work=ON_LOGITS,
-    probes=(Probe(Scaling(VOCAB, 1, 0)), Probe(Scaling(VOCAB, 1, 30), EVERY_OPTION)),
+    probes=(
+        Probe(Scaling(VOCAB, 1, 0)),
+        Probe(Scaling(VOCAB, 1, 30), EVERY_OPTION),
+        *odd_probes(Scaling(VOCAB, 1, 0)),
+        long_probe(Scaling(LONG_VOCAB, 1, 0)),
+    ),
     differentiable=True,
 )

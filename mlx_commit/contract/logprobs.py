@@ -1,12 +1,22 @@
 """The kernels that give the log-probabilities of a few tokens."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from .logits import EVERY_OPTION, FILTERED, LOG_TOLERANCE, ON_LOGITS
-from .samples import VOCAB, in_pairs, vocabulary
+from .logits import EVERY_OPTION, FILTERED, LOG_TOLERANCE, ON_LOGITS, long_probe, odd_probes
+from .samples import (
+    EARLY_TOKENS,
+    LATE_TOKENS,
+    LONG_VOCAB,
+    LONGEST_VOCAB,
+    VOCAB,
+    in_pairs,
+    longest_row,
+    vocabulary,
+)
 from .schema import Extent, Kernel, Operand, Operands, Output, Probe, Results, Threads
 from .settings import Leaders, Scaling
 
@@ -23,9 +33,12 @@ def _usable_logits(_: Operands, found: Results) -> Results:
     )
 
 
-def _few_values() -> list[Any]:
+_TIED_VOCAB = 3 * VOCAB  # more tiles than a threadgroup has simdgroups
+
+
+def _few_values(vocab: int) -> list[Any]:
     """Ties in every tile."""
-    return [[float(token * (row + 3) % 97 == 0) for token in range(VOCAB)] for row in range(2)]
+    return [[float(token % period == 0) for token in range(vocab)] for period in (97, 89)]
 
 
 TOP_TOKENS = Kernel(
@@ -42,7 +55,14 @@ TOP_TOKENS = Kernel(
     probes=(
         Probe(Leaders(VOCAB, 1, 0, count=3)),
         Probe(Leaders(VOCAB, 1, 30, count=9), EVERY_OPTION),
-        Probe(Leaders(VOCAB, 0.5, 0, count=256), samples={"logits": _few_values}),
+        Probe(Leaders(VOCAB, 0.5, 0, count=256), samples={"logits": partial(_few_values, VOCAB)}),
+        Probe(
+            Leaders(_TIED_VOCAB, 1, 0, count=3),
+            samples={"logits": partial(_few_values, _TIED_VOCAB)},
+        ),
+        *odd_probes(Leaders(VOCAB, 1, 0, count=5)),
+        long_probe(Leaders(LONG_VOCAB, 1, 0, count=7)),
+        Probe(Leaders(LONGEST_VOCAB, 1, 0, count=4), samples={"logits": longest_row}),
     ),
     observe=_usable_logits,
     differentiable=True,
@@ -67,6 +87,13 @@ TOKEN_LOGPROBS = Kernel(
         ),
     ),
     work=ON_LOGITS,
-    probes=(Probe(Scaling(VOCAB, 0.1, 0)), Probe(Scaling(VOCAB, 1, 30), EVERY_OPTION)),
+    probes=(
+        Probe(Scaling(VOCAB, 0.1, 0)),
+        Probe(Scaling(VOCAB, 1, 30), EVERY_OPTION),
+        *odd_probes(Scaling(VOCAB, 1, 0), token_ids=lambda: in_pairs(_asked_ids())),
+        long_probe(
+            Scaling(LONG_VOCAB, 1, 0), token_ids=lambda: [[[[*EARLY_TOKENS, *LATE_TOKENS]]] * 2]
+        ),
+    ),
     differentiable=True,
 )

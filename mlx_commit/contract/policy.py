@@ -1,12 +1,13 @@
 """The kernels of the failure-budget policy. Their arrays are [batch, canvas] or [batch]."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
-from .samples import CANVAS, ROWS, STOPS, canvas
+from .samples import CANVAS, ROWS, STOPS, canvas, with_holes
 from .schema import Extent, Kernel, Operand, Operands, Output, Probe, Threads, Unit, Work
 from .settings import Confidence, Policy, Selection
 
@@ -54,6 +55,14 @@ _STATE = (
     _VALID_MASK,
 )
 _LIMITS = "stop_ids", "remaining", "active", "valid_mask"
+_NEGATIVE_POSITIONS = {"positions": lambda: [[*range(-CANVAS // 2, CANVAS // 2)]]}
+# Every row has holes, and one that must jump has no room left.
+_OBSTACLES: dict[str, Callable[[], list[Any]]] = {
+    "greedy_confidence": lambda: with_holes(canvas().greedy_confidence, math.nan, 280),
+    "entropy": lambda: with_holes(canvas().entropy, math.nan, 290),
+    "valid_mask": lambda: with_holes(canvas().valid, False, 270),
+    "remaining": lambda: [256, 99, CANVAS, CANVAS, 99, 99, 0, 99],
+}
 
 
 def _common_type(*names: str, least: mx.Dtype | None = None) -> Callable[..., mx.Dtype]:
@@ -102,7 +111,7 @@ COMMIT_CONFIDENCE = Kernel(
     inputs=(_floats("confidence", lambda: canvas().sampled_confidence), _ENTROPY),
     outputs=(Output("fused", mx.float32, POSITION, tolerance=_CONFIDENCE_TOLERANCE),),
     work=Work(Unit.ELEMENT, Threads.PER_COLUMN, grain=1 << 15),
-    probes=(Probe(_PLAIN), Probe(_CAPPED)),
+    probes=(Probe(_PLAIN), Probe(_CAPPED), Probe(_PLAIN, samples=_OBSTACLES)),
     differentiable=True,
 )
 
@@ -121,7 +130,12 @@ STOP_LENGTHS = Kernel(
     inputs=(TOKEN_IDS, _LENGTHS, STOP_IDS, _POSITIONS),
     outputs=(Output("commit_lengths", _common_type("lengths", "positions"), ROW),),
     work=LIGHT_ROWS,
-    probes=(Probe(_USUAL), Probe(_USUAL, ["stop_ids"]), Probe(_USUAL, ["stop_ids", "positions"])),
+    probes=(
+        Probe(_USUAL),
+        Probe(_USUAL, ["stop_ids"]),
+        Probe(_USUAL, ["stop_ids", "positions"]),
+        Probe(_USUAL, ["stop_ids", "positions"], _NEGATIVE_POSITIONS),
+    ),
 )
 
 BOUNDED_LENGTHS = Kernel(
@@ -150,7 +164,7 @@ SELECT_LENGTHS = Kernel(
     ),
     outputs=_DECISION,
     work=LIGHT_ROWS,
-    probes=(Probe(_USUAL, _LIMITS), Probe(_MK1)),
+    probes=(Probe(_USUAL, _LIMITS), Probe(_MK1), Probe(_USUAL, _LIMITS, _OBSTACLES)),
 )
 
 COMMIT_REASONS = Kernel(
@@ -189,6 +203,7 @@ COMMIT_STEP = Kernel(
     probes=(
         Probe(Policy(_PLAIN, _USUAL), _LIMITS),
         Probe(Policy(_PLAIN, _MK1)),
+        Probe(Policy(_PLAIN, _USUAL), _LIMITS, _OBSTACLES),
         Probe(Policy(), ["row_settings", "stop_ids"], {"stop_ids": lambda: canvas().stops_by_row}),
     ),
     differentiable=True,

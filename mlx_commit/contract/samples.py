@@ -12,6 +12,7 @@ ROWS = 8
 CANVAS = 300  # more than a threadgroup
 VOCAB = 3078  # three tiles of the GPU kernels and part of a fourth, in rows of varying alignment
 LONG_VOCAB = 33 * 1024 + 6  # more tiles than a simdgroup has lanes
+LONGEST_VOCAB = 257 * 1024 + 6  # more tiles than a threadgroup has threads
 STOPS = [5, 3]
 
 
@@ -58,11 +59,16 @@ def canvas() -> SimpleNamespace:
     )
 
 
+def with_holes(rows: list[list[Any]], hole: Any, column: int) -> list[list[Any]]:
+    return [[*row[:column], hole, *row[column + 1 :]] for row in rows]
+
+
 @cache
 def vocabulary() -> SimpleNamespace:
     """Rows with a few likely tokens all over the vocabulary, one with a tie and one with a NaN.
 
-    In each, one likely token is suppressed, another is not allowed, and two are adjusted.
+    In each, one likely token is suppressed and another not allowed. The first is adjusted too, as
+    are two more.
     """
     rng = random.Random(1)
     logits = [[rng.uniform(-14, -4) for _ in range(VOCAB)] for _ in range(ROWS)]
@@ -73,29 +79,57 @@ def vocabulary() -> SimpleNamespace:
         row[tokens[1]] = -math.inf
     logits[1][likely[1][5]] = logits[1][likely[1][6]] = 9.5
     logits[5][VOCAB // 2] = math.nan
-    adjusted = [sorted([*tokens[3:5], tokens[3] ^ 1]) for tokens in likely]
+    adjusted = [sorted([*tokens[2:5], tokens[3] ^ 1]) for tokens in likely]
     return SimpleNamespace(
         logits=logits,
         likely=likely,
-        suppressed=[_mask(tokens[2:3]) for tokens in likely],
+        suppressed=[token_mask(tokens[2:3]) for tokens in likely],
         # A word short, which bars the last tokens.
-        allowed=[[word ^ 0xFFFFFFFF for word in _mask(tokens[7:8])[:-1]] for tokens in likely],
-        adjusted=[_mask(tokens) for tokens in adjusted],
+        allowed=[[word ^ 0xFFFFFFFF for word in token_mask(tokens[7:8])[:-1]] for tokens in likely],
+        adjusted=[token_mask(tokens) for tokens in adjusted],
         adjusted_ids=adjusted,
-        adjustments=[[0.5, 1.25, 0.0, -1.0, 1.0, 0.25, 0.0, 0.875, 1.5]] * ROWS,
+        adjustments=[[0.5, 1.25, 0.0, -1.0, 1.0, 0.25, 0.0, 0.875, 1.5, 0.25, 1.125, 0.5]] * ROWS,
         keys=[[rng.getrandbits(32), row] for row in range(ROWS // 2)],
     )
 
 
 @cache
-def long_row() -> list[list[float]]:
-    """Likely tokens in a few tiles, and the best of them in a tile past the first 32."""
+def odd_rows() -> list[Any]:
+    """Rows with no token, with +inf, all below 0, and past a softcap, under three leading axes."""
+    rows = [list(row) for row in vocabulary().logits]
+    likely = vocabulary().likely
+    rows[0] = [-math.inf] * VOCAB
+    rows[1][likely[1][9]] = math.inf
+    rows[2] = [logit - 20 for logit in rows[2]]
+    rows[3][likely[3][9]], rows[3][likely[3][10]] = 400, 352
+    return in_pairs(in_pairs(rows))
+
+
+EARLY_TOKENS = (5, 6, 1500, 9000, 20000, 31000)
+LATE_TOKENS = (*range(32770, 33700, 115), LONG_VOCAB - 3, LONG_VOCAB - 1)
+
+
+@cache
+def long_rows() -> list[Any]:
+    """The best two tokens lie past the first 32 tiles. In the second row, all likely ones do."""
+    first = _long_row(LONG_VOCAB, EARLY_TOKENS + LATE_TOKENS, {33000: 9.5, LONG_VOCAB - 1: 9.25})
+    second = _long_row(LONG_VOCAB, LATE_TOKENS, {33000: 9.25, LONG_VOCAB - 1: 9.5})
+    return [[[first], [second]]]
+
+
+@cache
+def longest_row() -> list[Any]:
+    """The best two tokens lie past the first 256 tiles."""
+    return [_long_row(LONGEST_VOCAB, EARLY_TOKENS, {262200: 9.5, LONGEST_VOCAB - 1: 9.25})]
+
+
+def _long_row(vocab: int, likely: tuple[int, ...], best: dict[int, float]) -> list[float]:
     rng = random.Random(2)
-    row = [rng.uniform(-14, -4) for _ in range(LONG_VOCAB)]
-    for token in (5, 6, 9000, 20000, 31000, 32800, 32801, LONG_VOCAB - 1):
-        row[token] = rng.uniform(6, 9)
-    row[33000] = 9.5
-    return [row]
+    unlikely = [rng.uniform(-14, -8) for _ in range(1000)]
+    row = (unlikely * math.ceil(vocab / len(unlikely)))[:vocab]
+    for token, logit in ({token: rng.uniform(7, 9) for token in likely} | best).items():
+        row[token] = logit
+    return row
 
 
 def in_pairs(rows: list[Any]) -> list[Any]:
@@ -113,8 +147,8 @@ def id_lists(seed: int, count: int, rows: int = ROWS) -> list[list[int]]:
     ]
 
 
-def _mask(tokens: list[int]) -> list[int]:
-    words = [0] * -(-VOCAB // Size.MASK_WORD)
+def token_mask(tokens: list[int], vocab: int = VOCAB) -> list[int]:
+    words = [0] * -(-vocab // Size.MASK_WORD)
     for token in tokens:
         words[token // Size.MASK_WORD] |= 1 << token % Size.MASK_WORD
     return words

@@ -130,11 +130,13 @@ class Probe:
     Attributes:
         given: The optional operands that it has.
         samples: Values to use in place of those that the operands declare.
+        strided: The operands that are read in place are views, with their strides reversed.
     """
 
     settings: Structure
     given: Sequence[str] = ()
     samples: Mapping[str, Callable[[], list[Any]]] = field(default_factory=dict)
+    strided: bool = False
 
 
 class Mismatch(Exception):

@@ -15,6 +15,7 @@ from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.selfcheck import usual_variant
 from mlx_commit.contract import KERNELS
 from tests.gpu.simulated import simulated_backend
+from tests.gpu.walking import ON_LOGITS
 from tests.metal_sim import Simulator, require_simulator
 
 WRONG_ANSWER = "1 - fused : fused", "fused : 1 - fused"
@@ -22,17 +23,22 @@ COMPILE_ERROR = "metal::precise::pow", "metal::precise::power"
 
 
 @contextmanager
-def metal_with(old="", new=""):
-    """Make a new Metal backend the automatic choice, with one edit to its source."""
+def metal_with(old="", new="", only=""):
+    """Make a new Metal backend the automatic choice, with one edit to all kernels or `only` one."""
     require_simulator()
     simulator = Simulator(("fast",))
 
-    def make_kernel(*, source, header, **options):
-        source, header = source.replace(old, new), header.replace(old, new)
-        return simulator.metal_kernel(source=source, header=header, **options)
+    edited = []
+
+    def make_kernel(*, name, source, header, **options):
+        if name.endswith(only) and old in header + source:
+            edited.append(name)
+            source, header = source.replace(old, new), header.replace(old, new)
+        return simulator.metal_kernel(name, source=source, header=header, **options)
 
     with mock.patch.dict(BACKENDS, {"metal": simulated_backend(make_kernel)}, clear=True):
         yield simulator
+    assert edited, f"no kernel holds {old!r}"
 
 
 def confidence(p):
@@ -191,6 +197,26 @@ FAULTS = {
         "at.x / mc::kLanes * 2",
         "at.index / mc::kLanes * 2",
     ),
+    "one threadgroup of probabilities": (
+        "token_probabilities",
+        "at.x / mc::kLanes * mc::kTile",
+        "at.index / mc::kLanes * mc::kTile",
+    ),
+    "one threadgroup of columns": ("sum_quantized_rows", "first = at.x *", "first = at.index *"),
+    "one leading axis": ("token_stats", "axis > 0; --axis", "axis > 0; axis = 0"),
+    "one row's options for all": ("token_stats", "int(uint(row) / uint(binding.run))", "0"),
+    "late tiles never drawn": (
+        "token_stats",
+        "kAmongTiles, tile, tile_mass",
+        "kAmongTiles, tile % kLanes, tile_mass",
+    ),
+    "one turn of a part": (
+        "find_cutoff",
+        "tile += group.size / kLanes * parts",
+        "tile += parts > 1 ? 4096 : group.size / kLanes",
+    ),
+    "table strides ignored": ("sum_rows", "dim - 1) * table.step", "dim - 1)"),
+    "factor misapplied": ("accept_ranked", "float(rank + 2)", "float(rank / 2 + 2)"),
     "one part of the search": ("find_cutoff", "part < kParts; ++part", "part < 1; ++part"),
     "late ties listed": ("top_tokens", "tie_ids[i] < id", "tie_ids[i] > id"),
     "tail clamped": (
@@ -218,13 +244,30 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(("name", "old", "new"), FAULTS.values(), ids=FAULTS)
-def test_the_check_notices(name, old, new):
+def assert_noticed(name, *edit):
     kernel = KERNELS[name]
-    with metal_with(old, new):
+    with metal_with(*edit):
         fault = selfcheck.find_fault(
             lambda *call: BACKENDS["metal"].launch(kernel, *call, mx.cpu, True),
             usual_variant(kernel),
         )
     assert "first-use check" in fault
-    assert "KernelError" not in fault
+    assert "Error:" not in fault.partition("first-use check")[2]
+
+
+@pytest.mark.parametrize(("name", "old", "new"), FAULTS.values(), ids=FAULTS)
+def test_the_check_notices(name, old, new):
+    assert_noticed(name, old, new)
+
+
+PATH_FAULTS = {
+    "leading axes": ("offset += Long(rest % size) * steps[axis]", ""),
+    "one turn over the tiles": ("tiles.count; tile += kLanes", "tiles.count; tile += 4096"),
+    "strides ignored": ("Row<T>{logits.values, logits.step,", "Row<T>{logits.values, 1,"),
+}
+
+
+@pytest.mark.parametrize("edit", PATH_FAULTS.values(), ids=PATH_FAULTS)
+@pytest.mark.parametrize("name", ON_LOGITS)
+def test_each_kernel_on_logits_notices_a_fault_in_its_own_copy_of_a_path(name, edit):
+    assert_noticed(name, *edit, name)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tests.metal_sim.toolchain import ROOT, build, with_prelude
-from tests.metal_sim.translate import check_pointer_casts
 
 _KERNEL_FLAGS = (
     *("-std=c++17", "-D__METAL__", "-fPIC", "-march=native", "-fno-exceptions", "-fno-rtti"),
@@ -21,12 +20,14 @@ class Mode:
     reversed: bool = False
     detects_races: bool = False
     worker_flags: tuple[str, ...] = ()
+    link_flags: tuple[str, ...] = ("-nostdlib",)
 
-    def build_kernel(self, text):
+    def build_kernel(self, text, *flags):
         """A shared library of the translated kernel."""
         arguments = with_prelude("c++", (*_KERNEL_FLAGS, *self.kernel_flags))
-        source = check_pointer_casts(text)
-        return build(f"{self.name}.so", "-shared", "-nostdlib", *arguments, source=source)
+        return build(
+            f"{self.name}.so", "-shared", *self.link_flags, *arguments, *flags, source=text
+        )
 
     def build_worker(self):
         """The program that loads such libraries. Its own code is never instrumented."""

@@ -5,7 +5,8 @@ import functools
 from tests.metal_sim.errors import KernelError
 from tests.metal_sim.lint import lint
 from tests.metal_sim.modes import MODES
-from tests.metal_sim.translate import buffer_names, translate
+from tests.metal_sim.toolchain import digest
+from tests.metal_sim.translate import buffer_names, check_pointer_casts, translate
 from tests.metal_sim.worker import Worker
 
 MAX_BUFFERS = 31
@@ -17,19 +18,25 @@ class Program:
     def __init__(self, source):
         if not source.isascii():
             raise KernelError("the source is not ASCII")
-        self._text = translate(source)
+        self.source = source
+        self.name = digest(source)
+        translated = translate(source)
         self._buffer_names = buffer_names(source)
         if len(self._buffer_names) > MAX_BUFFERS:
             raise KernelError(f"{len(self._buffer_names)} buffers, of at most {MAX_BUFFERS}")
-        lint(self._text)
+        lint(translated)
+        self.text = check_pointer_casts(translated)
         self._libraries = {}
 
+    def bound(self, buffers):
+        """Of the named buffers, those in the signature, in its order."""
+        return {name: buffers[name] for name in self._buffer_names}
+
     def run(self, mode, grid, threadgroup, buffers):
-        """The bytes of each output. Of the named buffers, those in the signature are bound."""
+        """The bytes of each output."""
         if mode not in self._libraries:
-            self._libraries[mode] = MODES[mode].build_kernel(self._text)
-        bound = {name: buffers[name] for name in self._buffer_names}
-        return _WORKERS[mode].run(self._libraries[mode], grid, threadgroup, bound)
+            self._libraries[mode] = MODES[mode].build_kernel(self.text)
+        return _WORKERS[mode].run(self._libraries[mode], grid, threadgroup, buffers)
 
 
 load_program = functools.cache(Program)

@@ -38,6 +38,10 @@ class Simulator:
         """Takes what `mx.fast.metal_kernel` takes, and returns a kernel that is called alike."""
         return _Kernel(self, *arguments, **options)
 
+    def run(self, program, mode, grid, threadgroup, buffers):
+        """One launch in one mode. Gives the bytes of each output."""
+        return program.run(mode, grid, threadgroup, buffers)
+
 
 class _Kernel:
     def __init__(
@@ -87,7 +91,7 @@ class _Kernel:
 
         def run(layouts, addresses):
             self._simulator.launches.append(self._name)
-            buffers = self._bind_inputs(input_types, layouts) | outputs
+            buffers = program.bound(self._bind_inputs(input_types, layouts) | outputs)
             with self._named_errors():
                 results = self._run_modes(program, grid, threadgroup, buffers, dtypes)
             for address, result in zip(addresses, results, strict=True):
@@ -117,7 +121,7 @@ class _Kernel:
     def _run_modes(self, program, grid, threadgroup, buffers, dtypes):
         modes = self._simulator.modes
         first, *others = _pool.map(
-            lambda mode: program.run(mode, grid, threadgroup, buffers), modes
+            lambda mode: self._simulator.run(program, mode, grid, threadgroup, buffers), modes
         )
         for mode, other in zip(modes[1:], others, strict=True):
             for name, a, b, dtype in zip(self._output_names, first, other, dtypes, strict=True):

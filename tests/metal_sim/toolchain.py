@@ -44,6 +44,15 @@ def _links_sanitizers(path):
         return subprocess.run(command, input=probe.encode(), capture_output=True).returncode == 0
 
 
+@functools.cache
+def llvm_tool(name):
+    """The program of this name that matches clang. Skips the test if there is none."""
+    path = Path(clang(f"-print-prog-name={name}").strip()).resolve()
+    if path.parent != Path(_find_clang()).resolve().parent:
+        missing(f"the {name} of {_find_clang()} is not installed")
+    return path
+
+
 def clang(*arguments, source=""):
     """Run clang with `source` as its standard input, and return its standard output."""
     command = [_find_clang(), "-fno-color-diagnostics", *map(str, arguments)]
@@ -64,18 +73,18 @@ def _cache_folder():
     identity = [clang("--version"), ROOT, MLX_ROOT, mx.__version__, sys.version]
     parent = Path(tempfile.gettempdir()) / f"metal-sim-{os.getuid()}"
     parent.mkdir(mode=0o700, exist_ok=True)
-    folder = parent / _digest([*identity, *(path.read_bytes() for path in sources)])
+    folder = parent / digest([*identity, *(path.read_bytes() for path in sources)])
     folder.mkdir(exist_ok=True)
     return folder
 
 
-def _digest(value):
+def digest(value):
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
 def cached(name, key, make):
     """The file that `make(path)` writes, made once for `key` among all threads and processes."""
-    path = _cache_folder() / f"{_digest(key)}-{name}"
+    path = _cache_folder() / f"{digest(key)}-{name}"
     if not path.exists():
         with FileLock(f"{path}.lock"):
             if not path.exists():

@@ -22,12 +22,13 @@ _SANITIZER_FINDING = re.compile(
 class Worker:
     """Runs the launches of one mode, one at a time. A faulty kernel ends the process."""
 
-    def __init__(self, mode):
+    def __init__(self, mode, folder=None):
         self._mode = mode
+        self._folder = folder
         self._lock = threading.Lock()
         self._process = None
         self._cleanup = contextlib.ExitStack()
-        atexit.register(self._stop)
+        atexit.register(self.stop)
 
     def run(self, library, grid, threadgroup, buffers):
         """Launch a built kernel on named buffers, and return the bytes of its outputs."""
@@ -41,7 +42,7 @@ class Worker:
                 outputs = [buffer for buffer in buffers.values() if buffer.role != Role.INPUT]
                 return [self._process.stdout.read(buffer.size) for buffer in outputs]
             except BaseException:
-                self._stop()
+                self.stop()
                 raise
 
     def _start(self):
@@ -51,12 +52,13 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            cwd=self._folder,
             env={**os.environ, "ASAN_OPTIONS": _ASAN_OPTIONS},
         )
         self._cleanup.enter_context(self._process)
         self._cleanup.callback(self._process.kill)
 
-    def _stop(self):
+    def stop(self):
         self._process = None
         with contextlib.suppress(BrokenPipeError):
             self._cleanup.close()
