@@ -15,7 +15,7 @@ import mlx.core as mx
 from .logits import EVERY_OPTION, FILTERED, KEYS, ON_LOGITS, long_probe, odd_probes, two_keys
 from .policy import LIGHT_ROWS, STOP_IDS, TOKEN_IDS
 from .samples import LONG_VOCAB, ROWS, VOCAB, canvas, vocabulary
-from .schema import Extent, Kernel, Mismatch, Operand, Operands, Output, Probe, Results
+from .schema import Extent, Kernel, Mismatch, Operand, Operands, Output, Probe, Results, Sample
 from .settings import Redrawing, Selection
 
 POSITION, ROW, RUN, SHARED = Extent
@@ -54,7 +54,7 @@ def _explores(given: Operands, found: Results) -> Results:
 
 _DRAFTER = "draft_ids", "draft_logits", "draft_peak", "draft_confidence"
 # A drafter that overrates every token, and in one row drafts past the vocabulary.
-_NO_EXCESS = {
+_NO_EXCESS: dict[str, Sample] = {
     "draft_logits": lambda: [[[0.5] * VOCAB]] * 4,
     "draft_ids": lambda: [*_draft_ids()[:3], [VOCAB]],
 }

@@ -33,6 +33,7 @@ from .schema import (
     Output,
     Probe,
     Results,
+    Sample,
     Threads,
     Unit,
     Work,
@@ -120,7 +121,7 @@ EVERY_EDIT = tuple(operand.name for operand in EDITED if operand.optional)
 EVERY_OPTION = (*EVERY_EDIT, "cutoff")
 
 
-def odd_probes(plain: Scaling, **samples: Callable[[], list[Any]]) -> tuple[Probe, ...]:
+def odd_probes(plain: Scaling, **samples: Sample) -> tuple[Probe, ...]:
     """Every kernel on logits has these: extreme values, one edit at a time, and a strided view.
 
     Args:
@@ -129,7 +130,7 @@ def odd_probes(plain: Scaling, **samples: Callable[[], list[Any]]) -> tuple[Prob
     """
     capped = type(plain).from_buffer_copy(plain)
     capped.softcap = 30
-    usual = {
+    usual: dict[str, Sample] = {
         "logits": odd_rows,
         "temperature": lambda: [1, 1.5],  # Each serves several positions.
         "min_p": lambda: [0.3, 0, 0.3, 0.3, -1, 0.3, 1e-30, 0],
@@ -142,7 +143,7 @@ def odd_probes(plain: Scaling, **samples: Callable[[], list[Any]]) -> tuple[Prob
     )
 
 
-def long_probe(settings: Scaling, **samples: Callable[[], list[Any]]) -> Probe:
+def long_probe(settings: Scaling, **samples: Sample) -> Probe:
     """And this one, in which loops over tiles repeat, and a row has several threadgroups.
 
     Args:
@@ -234,7 +235,7 @@ def _tokens_kept(operands: Operands, found: Results) -> Results:
     return found._replace(least_kept=reaches.sum(axis=-1))
 
 
-_EARLY_EDITS: dict[str, Callable[[], list[Any]]] = {
+_EARLY_EDITS: dict[str, Sample] = {
     "top_k": lambda: [0, 3],
     "suppressed": lambda: [token_mask([6], LONG_VOCAB)],
     "adjusted": lambda: [token_mask([5], LONG_VOCAB)],

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from .samples import CANVAS, ROWS, STOPS, canvas, with_holes
-from .schema import Extent, Kernel, Operand, Operands, Output, Probe, Threads, Unit, Work
+from .schema import Extent, Kernel, Operand, Operands, Output, Probe, Sample, Threads, Unit, Work
 from .settings import Confidence, Policy, Selection
 
 POSITION, ROW, RUN, SHARED = Extent
@@ -57,7 +57,7 @@ _STATE = (
 _LIMITS = "stop_ids", "remaining", "active", "valid_mask"
 _NEGATIVE_POSITIONS = {"positions": lambda: [[*range(-CANVAS // 2, CANVAS // 2)]]}
 # Every row has holes, and one that must jump has no room left.
-_OBSTACLES: dict[str, Callable[[], list[Any]]] = {
+_OBSTACLES: dict[str, Sample] = {
     "greedy_confidence": lambda: with_holes(canvas().greedy_confidence, math.nan, 280),
     "entropy": lambda: with_holes(canvas().entropy, math.nan, 290),
     "valid_mask": lambda: with_holes(canvas().valid, False, 270),

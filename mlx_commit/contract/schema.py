@@ -20,6 +20,7 @@ import mlx.core as mx
 # A kernel's own named tuples. An optional operand that is absent is None.
 Operands: TypeAlias = Any
 Results: TypeAlias = Any
+Sample: TypeAlias = Callable[[], list[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 
@@ -73,7 +74,7 @@ class Operand:
     name: str
     dtype: mx.Dtype
     extent: Extent
-    sample: Callable[[], list[Any]]
+    sample: Sample
     optional: bool = False
     exact: bool = False
     in_place: bool = False
@@ -135,7 +136,7 @@ class Probe:
 
     settings: Structure
     given: Sequence[str] = ()
-    samples: Mapping[str, Callable[[], list[Any]]] = field(default_factory=dict)
+    samples: Mapping[str, Sample] = field(default_factory=dict)
     strided: bool = False
 
 

@@ -1,11 +1,12 @@
 """The first-use check walks every block, condition and loop of the kernels that a call can."""
 
+import re
 from collections import Counter
 
 import mlx.core as mx
 import pytest
 
-from mlx_commit.backends.gpu import METAL
+from mlx_commit.backends.gpu import CUDA, METAL
 from mlx_commit.backends.gpu.sources import KERNEL_FOLDER
 from mlx_commit.backends.selfcheck import probes, usual_variant, variant_of
 from mlx_commit.contract import KERNELS
@@ -15,6 +16,8 @@ from tests.gpu.walking import FUNCTION, ON_LOGITS, walked
 
 each_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 
+SOURCES = [path for path in KERNEL_FOLDER.rglob("*.h") if path.name != CUDA.prelude]
+LOOP = re.compile(r"\b(?:for|while) \(")
 UNPROBED = {
     # It takes over 65535 rows. test_launches.py runs it with a smaller limit.
     "bodies/open_launch.h: at.row >= launch.rows [true]",
@@ -49,16 +52,19 @@ def missed(counts, wanted=lambda step: True):
 def test_some_kernel_walks_each_step_of_every_file():
     variants = [*map(usual_variant, KERNELS.values())]
     for name, *types in OTHER_TYPES:
-        variants.append(variant_of(KERNELS[name], *next(retyped_probes(KERNELS[name], *types))))
+        *_, last = retyped_probes(KERNELS[name], *types)
+        variants.append(variant_of(KERNELS[name], *last))
     total = Counter()
     for variant in variants:
         for counts in walked(variant).values():
             total.update(counts)
     assert missed(total) == UNPROBED
 
+    loops = sum(len(LOOP.findall(path.read_text())) for path in SOURCES)
+    assert sum(step.outcome == "repeats" for step in total) == loops
     # A template that nothing instantiates has no steps to miss.
     measured = {(step.file, step.function) for step in total}
-    for path in set(KERNEL_FOLDER.glob("*.h")) - {KERNEL_FOLDER / "prelude_cuda.h"}:
+    for path in SOURCES:
         assert {(path.name, name) for name in FUNCTION.findall(path.read_text())} <= measured
 
 
