@@ -11,11 +11,12 @@ import mlx.core as mx
 from mlx_commit.backends import selfcheck
 from mlx_commit.backends.gpu.sources import KERNEL_FOLDER
 from mlx_commit.contract import KERNELS
+from mlx_commit.contract.settings import Scaling
 from tests.gpu.simulated import simulated_backend
 from tests.metal_sim import CountingSimulator, require_simulator
 
 FUNCTION = re.compile(r"^MC_FUNCTION .*?(\w+)\(", re.MULTILINE)
-ON_LOGITS = [name for name, kernel in KERNELS.items() if kernel.inputs[0].name == "logits"]
+ON_LOGITS = [name for name, kernel in KERNELS.items() if issubclass(kernel.settings, Scaling)]
 
 
 class Step(NamedTuple):
