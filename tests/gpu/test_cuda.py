@@ -48,10 +48,12 @@ def test_compiles_without_warnings_or_spills(name):
     ("name", "stage"), [("token_stats", "cut_tiles"), ("find_cutoff", "narrow_nucleus")]
 )
 def test_the_stages_between_compile_too(name, stage):
-    last_probes = ([*retyped_probes(KERNELS[name], *pair)][-1] for pair in TYPES)
-    variants = [launches(CUDA, KERNELS[name], *call)[1] for call in last_probes]
-    assert {variant.name for variant in variants} == {f"mlx_commit_{stage}"}
-    compile_together(variants)
+    def first_launch(floats, integers):
+        calls = retyped_probes(KERNELS[name], floats, integers)
+        every = (each for call in calls for each in launches(CUDA, KERNELS[name], *call))
+        return next(each for each in every if each.name == f"mlx_commit_{stage}")
+
+    compile_together([first_launch(*pair) for pair in TYPES])
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
