@@ -92,7 +92,7 @@ def test_request_options_by_row(target, batch):
     ids = mx.random.randint(0, VOCAB, (batch, 80), key=key)
     penalties = "repetition_penalty", "presence_penalty", "frequency_penalty"
     options = {
-        "allowed": mx.tile(inputs.bitmask(VOCAB, GRAMMARS["request"]), (batch, 1)),
+        "allowed": inputs.bitmask(batch * VOCAB, GRAMMARS["request"]).reshape(batch, -1),
         "recent_ids": mx.contiguous(ids[:, :64]),
         "logit_bias": (mx.contiguous(ids[:, 64:]), mx.ones((batch, 16))),
         **dict.fromkeys(penalties, mx.linspace(1.1, 1.5, batch)),

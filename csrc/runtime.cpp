@@ -29,7 +29,11 @@ template <int kBytes>
 char* gather(const Tensor& tensor, int axis, const char* from, char* to) {
   const int64_t step = tensor.strides[axis] * kBytes;
   const bool is_last = axis == tensor.ndim - 1;
-  for (int64_t i = 0, extent = tensor.shape[axis]; i < extent; ++i) {
+  const int64_t extent = tensor.shape[axis];
+  if (is_last && step == kBytes) {
+    return std::copy_n(from, extent * kBytes, to);
+  }
+  for (int64_t i = 0; i < extent; ++i) {
     if (is_last) {
       std::memcpy(to, from + i * step, kBytes);
       to += kBytes;

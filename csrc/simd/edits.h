@@ -21,13 +21,18 @@ class TokenEdits {
   bool is_empty() const { return !has_masks() && !adjusted_count_; }
 
   // Writes which of these tokens the masks keep, and returns whether that is all of them.
-  bool kept(int64_t first, int length, uint32_t* words) const {
+  ALWAYS_INLINE bool kept(int64_t first, int length, uint32_t* words) const {
     const int64_t start = first / kMaskWord;
     const int count = (length + kMaskWord - 1) / kMaskWord;
     const int covered = allowed_ ? min<int64_t>(max<int64_t>(allowed_words_ - start, 0), count) : 0;
-    __builtin_memset(words, allowed_ ? 0 : 0xff, count * sizeof(uint32_t));
-    if (covered) {
-      __builtin_memcpy(words, allowed_ + start, covered * sizeof(uint32_t));
+    if (covered == count) {
+      __builtin_memcpy(words, allowed_ + start, count * sizeof(uint32_t));
+      prefetch_next_tile<uint32_t, kTile / kMaskWord, kTile / kMaskWord>(allowed_ + start);
+    } else {
+      __builtin_memset(words, allowed_ ? 0 : 0xff, count * sizeof(uint32_t));
+      for (int i = 0; i < covered; ++i) {
+        words[i] = allowed_[start + i];
+      }
     }
     for (int i = 0; suppressed_ && i < count; ++i) {
       words[i] &= ~suppressed_[start + i];
@@ -78,12 +83,12 @@ class TokenEdits {
  private:
   // The first entry of the table whose id is at least this one.
   int64_t entry_from(int64_t id) const {
-    int64_t low = 0, high = adjusted_count_;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      adjusted_ids_[middle] < id ? low = middle + 1 : high = middle;
+    // Without branches, which scattered ids would make unpredictable.
+    int64_t low = 0, count = adjusted_count_;
+    for (; count > 1; count -= count / 2) {
+      low += adjusted_ids_[low + count / 2 - 1] < id ? count / 2 : 0;
     }
-    return low;
+    return low + (count && adjusted_ids_[low] < id);
   }
 
   const uint32_t* allowed_;

@@ -59,9 +59,7 @@ class Logits {
       return false;
     }
     uint32_t untouched[kTile / kMaskWord];
-    if (edits_.kept(first, kTile, untouched) && !edits_.adjusts(first, kTile)) {
-      return false;
-    }
+    const bool keeps_all = edits_.kept(first, kTile, untouched);
     return typed(data_, type_, [&](const auto* data) {
       Picked adjusted;
       edits_.visit_adjusted(first, kTile, [&](int i, auto adjust) {
@@ -71,7 +69,7 @@ class Logits {
         untouched[i / kMaskWord] &= ~bit;
       });
       adjusted.pad();
-      return visitor(data + first, untouched, adjusted);
+      return (adjusted.length || !keeps_all) && visitor(data + first, untouched, adjusted);
     });
   }
 

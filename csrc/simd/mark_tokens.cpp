@@ -44,11 +44,11 @@ void make_table(const MarkTokensCall& call, int64_t row, const Edits& settings) 
   // A token's rank among those that are adjusted is the number of bits before its own.
   uint32_t* bits_before = static_cast<uint32_t*>(call.scratch);
   int64_t distinct = 0;
-  for (int64_t word = 0, words = call.adjusted.length; word < words; ++word) {
-    while (word + kLanes < words && !any(load<Ints>(mask + word) != 0)) {
-      word += kLanes;
+  for (int64_t first = 0, words = call.adjusted.length; first < words; first += kLanes) {
+    if (first + kLanes <= words && !any(load<Ints>(mask + first) != 0)) {
+      continue;
     }
-    if (mask[word]) {
+    for (int64_t word = first; word < min(first + kLanes, words); ++word) {
       bits_before[word] = distinct;
       distinct += __builtin_popcount(mask[word]);
     }

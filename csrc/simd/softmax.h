@@ -120,15 +120,8 @@ class Softmax {
   // peak, as few do.
   bool sum_edited(int tile, EditedSums& found) const {
     const auto sum = [&](const auto* values, const uint32_t* untouched, const Picked& adjusted) {
-      const Sums rest = weigher.sum_masked(values, untouched, found.high);
-      bool is_below_peak = found.high <= peak && !is_nan(rest.moment);
-      for (int i = 0; i < adjusted.length; ++i) {
-        is_below_peak &= adjusted.values[i] <= peak;
-        found.high = max(found.high, adjusted.values[i]);
-      }
-      const Sums own = is_below_peak && adjusted.length ? weigher.sum(adjusted) : Sums{};
-      found.sums = {rest.mass + own.mass, rest.moment + own.moment};
-      return is_below_peak;
+      found.sums = weigher.sum_masked(values, untouched, adjusted, found.high);
+      return found.high <= peak && !is_nan(found.sums.moment);
     };
     return has_finite_peak() && weigher.can_sum_masked() && logits.visit_parts(tile, sum);
   }

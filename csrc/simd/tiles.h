@@ -13,9 +13,9 @@ constexpr int kTile = 2048;
 constexpr int kBlock = 64;
 
 // Fetches some of the next tile, while the arithmetic of this one hides the wait.
-template <typename T, int kCount = 2 * kLanes>
+template <typename T, int kCount = 2 * kLanes, int kPerTile = kTile>
 ALWAYS_INLINE void prefetch_next_tile(const T* values) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(values) + kTile * sizeof(T);
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(values) + kPerTile * sizeof(T);
   for (unsigned line = 0; line < kCount * sizeof(T); line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
   }
@@ -44,10 +44,16 @@ ALWAYS_INLINE void copy_masked(const T* values, uint32_t kept, T* copy) {
   constexpr int kCount = sizeof(Floats) / sizeof(T);
   using Lanes = Vector<Lane, kCount>;
   constexpr Lane kBarred = sizeof(T) == 4 ? 0xff800000 : std::is_same_v<T, Half> ? 0xfc00 : 0xff80;
+  const Lanes barred = Lanes{} + kBarred;
 #pragma GCC unroll 8
   for (int i = 0; i < 32; i += kCount) {
-    store(copy + i,
-          bits_as_lanes<Lane, kCount>(kept, i) ? load<Lanes>(values + i) : Lanes{} + kBarred);
+#if USE_AVX512
+    const __m512i others = bit_cast<__m512i>(barred);
+    store(copy + i, sizeof(T) == 2 ? _mm512_mask_loadu_epi16(others, kept, values)
+                                   : _mm512_mask_loadu_epi32(others, kept >> i, values + i));
+#else
+    store(copy + i, bits_as_lanes<Lane, kCount>(kept, i) ? load<Lanes>(values + i) : barred);
+#endif
   }
 }
 

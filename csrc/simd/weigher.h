@@ -106,38 +106,45 @@ class Weigher {
     return !is_capped() && cutoff_ == -FLT_MAX && widest_gap_ < kWidestGap;
   }
 
-  // Sums the tokens of a whole tile that a mask keeps, and finds their highest logit in the same
-  // pass. The sums hold only if that proves to be no higher than the peak, and they are not NaN.
-  // Tokens that have no weight are raised to one that adds nothing.
+  // Sums the tokens of a whole tile that a mask keeps and some others, and finds their highest
+  // logit in the same pass. The sums hold only if that proves to be no higher than the peak, and
+  // they are not NaN. Tokens that have no weight are raised to one that adds nothing.
   template <typename T>
   __attribute__((noinline)) Sums sum_masked(const T* values, const uint32_t* kept,
-                                            float& high) const {
+                                            const Picked& others, float& high) const {
     const Floats scale = splat(scale_), peak = splat(peak_), lowest_gap = splat(-widest_gap_);
-    Floats mass = {}, moment = {}, highs = splat(-kInfinity);
+    Floats mass = {}, moment = {}, highs[2] = {splat(-kInfinity), splat(-kInfinity)};
+    const auto add = [=](Floats x, Floats& mass, Floats& moment, Floats& high) {
+      high = max(high, x);
+      const Floats gap = max(lowest_gap, x - peak), weight = quick_exp2(gap, scale);
+      mass += weight;
+      moment = fma(weight, gap, moment);
+    };
     for (int i = 0; i < kTile;) {
       Floats masses[2] = {}, moments[2] = {};
       for (const int end = i + kTermsPerSum * 2 * kLanes; i < end; i += kMaskWord) {
         prefetch_next_tile<T, kMaskWord>(values + i);
         T masked[kMaskWord];
-        copy_masked(values + i, kept[i / kMaskWord], masked);
+        copy_masked(values + i, *kept++, masked);
 #pragma GCC unroll 4
         for (int j = 0; j < kMaskWord; j += 2 * kLanes) {
           const Pair x = load_unordered(masked + j);
-          highs = max(highs, max(x.first, x.second));
-          const Floats gaps[2] = {max(lowest_gap, x.first - peak),
-                                  max(lowest_gap, x.second - peak)};
-#pragma GCC unroll 2
-          for (int half = 0; half < 2; ++half) {
-            const Floats weight = quick_exp2(gaps[half], scale);
-            masses[half] += weight;
-            moments[half] = fma(weight, gaps[half], moments[half]);
-          }
+          add(x.first, masses[0], moments[0], highs[0]);
+          add(x.second, masses[1], moments[1], highs[1]);
         }
       }
       mass += masses[0] + masses[1];
       moment += moments[0] + moments[1];
     }
-    high = reduce_max(highs);
+    for (int i = 0; i < others.length;) {
+      Floats masses = {}, moments = {};
+      for (const int end = min(i + kTermsPerSum * kLanes, others.length); i < end; i += kLanes) {
+        add(load_floats(others.values + i), masses, moments, highs[0]);
+      }
+      mass += masses;
+      moment += moments;
+    }
+    high = reduce_max(max(highs[0], highs[1]));
     return {reduce_sum(mass), reduce_sum(moment)};
   }
 
