@@ -69,7 +69,7 @@ def test_mlx_vlm_top_logprobs(target):
 
 
 def test_diffusion_gemma_step(target):
-    found = whole_step.measure(whole_step.build_model())
+    found = whole_step.measure(whole_step.build_model(), turns=3)
     assert found.agreement("exact") == 1
     assert 5 < found.entropy < 9
 

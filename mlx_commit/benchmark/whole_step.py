@@ -80,8 +80,13 @@ def build_model(canvas: int = CANVAS, width: int = WIDTH, vocab: int = VOCAB) ->
     return model
 
 
-def measure(model: Any, sides: Sequence[str] = tuple(SIDES), steps: int = 1) -> WholeStep:
-    """The median of ``steps`` steps for each side, with the head's matmul timed around them."""
+def measure(
+    model: Any, sides: Sequence[str] = tuple(SIDES), steps: int = 1, turns: int = 1
+) -> WholeStep:
+    """Each side's median step, over ``turns`` generations of ``steps`` steps.
+
+    The sides and the head's matmul take turns, so that drift in the machine hits all alike.
+    """
     table = model.model.decoder.embed_tokens
     vocab, width = table.weight.shape
     tokenizer = _numbered_words(vocab)
@@ -92,11 +97,13 @@ def measure(model: Any, sides: Sequence[str] = tuple(SIDES), steps: int = 1) -> 
     del stats
 
     head = partial(table.as_linear, hidden)
-    head_seconds, costs = [seconds_once(head)], {}
-    for side in sides:
+    head_seconds = [seconds_once(head)]
+    runs: dict[str, list[StepCost]] = {side: [] for side in sides}
+    for side in [*sides] * turns:
         with SIDES[side]():
-            costs[side] = _generate(model, tokenizer, steps)
+            runs[side].append(_generate(model, tokenizer, steps))
         head_seconds.append(seconds_once(head))
+    costs = {side: sorted(each)[turns // 2] for side, each in runs.items()}
     return WholeStep(statistics.median(head_seconds), entropy, costs)
 
 
