@@ -17,7 +17,7 @@ from mlx_commit import (
     Threshold,
     TopK,
 )
-from mlx_commit.decoding import Commit, Sampling, Stopping
+from mlx_commit.decoding import Commit, Sampling
 from mlx_commit.decoding.settings import MaxRepeats
 
 # About four million tokens.
@@ -136,7 +136,9 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, help="makes sampling repeatable")
 
 
-def add_repetition_arguments(parser: argparse.ArgumentParser) -> None:
+def add_repetition_arguments(
+    parser: argparse.ArgumentParser, max_repeats: MaxRepeats = None
+) -> None:
     group = parser.add_argument_group("repetition")
     group.add_argument(
         "--repetition-penalty", type=float, metavar="N", help="lowers recent tokens (default: off)"
@@ -151,10 +153,11 @@ def add_repetition_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-repeats",
         type=_parse_max_repeats,
-        default=Stopping.max_repeats,
+        default=max_repeats,
         metavar="N",
         help="the loop guard: auto stops a phrase that keeps repeating, N stops before a token "
-        "other than a digit comes more than N times in a row, and 0 is off (default: %(default)s)",
+        "other than a digit comes more than N times in a row, and 0 is off "
+        f"(default: {max_repeats or 'off'})",
     )
 
 

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument("--language", metavar="CODE", help="such as en or de (default: detected)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
-    options.add_repetition_arguments(parser)
+    options.add_repetition_arguments(parser, max_repeats="auto")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -55,7 +55,7 @@ class _TokenLoop:
 
     def steps(self) -> Iterator[Step]:
         row, queued = self.row, None
-        with wired_memory():
+        with wired_memory:
             while not row.stop_reason:
                 room = self._room_for_drafts()
                 draft = self._draft(room) if room else ()

@@ -1,27 +1,43 @@
 """The loops' dealings with the device: wired memory, the one wait of a pass, and its timing."""
 
-import contextlib
+import threading
 import time
 from array import array as host_array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 
 
-@contextlib.contextmanager
-def wired_memory() -> Iterator[None]:
-    """Keep the model's weights from being paged out, as mlx-lm does. Only Metal has the limit."""
-    limit = mx.device_info().get("max_recommended_working_set_size")
-    if limit is None:
-        yield
-        return
-    previous = mx.set_wired_limit(int(limit))
-    try:
-        yield
-    finally:
-        mx.synchronize()  # The limit must not change under a queued pass.
-        mx.set_wired_limit(previous)
+class _WiredMemory:
+    """Keeps a model's weights from being paged out, as mlx-lm does. Only Metal has the limit.
+
+    The limit is one for the whole process, so the first decode raises it and the last restores it.
+    """
+
+    def __init__(self) -> None:
+        # Collecting an abandoned decode ends it, which may happen while this thread has the lock.
+        self._lock = threading.RLock()
+        self._decodes = 0
+        self._previous: int | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._decodes += 1
+            limit = mx.device_info().get("max_recommended_working_set_size")
+            if limit is not None and self._previous is None:
+                self._previous = mx.set_wired_limit(int(limit))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._decodes -= 1
+            if self._previous is not None and not self._decodes:
+                mx.synchronize()  # The limit must not change under a queued pass.
+                mx.set_wired_limit(self._previous)
+                self._previous = None
+
+
+wired_memory = _WiredMemory()
 
 
 class Clock:

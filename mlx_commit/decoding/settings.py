@@ -101,18 +101,18 @@ GREEDY = Sampling()
 class Stopping:
     """A row ends with a stop id, at `max_tokens`, or when the loop guard trips.
 
-    By default the guard trips when a token would carry on a phrase, of 1 to 256 tokens, that has
-    come four times in a row and fills the last 64 tokens. Given `token_text`, it allows 256
+    With `max_repeats="auto"` it trips when a token would carry on a phrase of 1 to 256 tokens that
+    has come four times in a row and fills the last 64 tokens. Given `token_text`, it allows 256
     tokens to a phrase that is only layout, such as a table's empty cells or a rule.
 
     With a number for `max_repeats`, it trips only when a token would follow that many generated
-    copies of itself. `None` turns it off. It never trips on `repeatable_ids` alone, such as the
+    copies of itself. It is off by default. It never trips on `repeatable_ids` alone, such as the
     zeros of a large number.
     """
 
     max_tokens: int = 256
     stop_token_ids: TokenIds = ()
-    max_repeats: MaxRepeats = "auto"
+    max_repeats: MaxRepeats = None
     repeatable_ids: frozenset[int] = frozenset()
     token_text: Callable[[Sequence[int]], str] | None = field(
         default=None, compare=False, repr=False

@@ -137,7 +137,7 @@ class BatchDecoding(Decoding):
 
 
 def _steps(loop: Loop[Any], rows: dict[int, BatchRow]) -> Iterator[Step]:
-    with wired_memory():
+    with wired_memory:
         while True:
             for index in [index for index, row in rows.items() if row.stop_reason]:
                 del rows[index]

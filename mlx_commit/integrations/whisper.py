@@ -113,7 +113,7 @@ class Whisper:
         *,
         language: str | None = None,
         sampling: Sampling = GREEDY,
-        max_repeats: MaxRepeats = Stopping.max_repeats,
+        max_repeats: MaxRepeats = "auto",
     ) -> Iterator[Segment]:
         """Transcribe 16 kHz mono samples. With no `language`, the first speech decides it."""
         known = self.languages or ["en"]

@@ -48,7 +48,7 @@ def test_sampling_flags():
 
 
 def test_the_loop_guard_flag():
-    assert parse().max_repeats == "auto"
+    assert parse().max_repeats is None
     assert [parse("--max-repeats", n).max_repeats for n in (0, 5, "auto")] == [None, 5, "auto"]
 
 

@@ -156,12 +156,16 @@ def test_a_position_that_a_rule_accepts_stays_until_the_prefix_reaches_it():
     ]
 
 
-def test_the_loop_guard_ends_a_row():
+@pytest.mark.parametrize(
+    ("stopping", "length", "reason"),
+    [(Stopping(99), 99, "length"), (Stopping(99, max_repeats="auto"), 64, "loop")],
+)
+def test_the_loop_guard_ends_a_row_only_if_asked(stopping, length, reason):
     def model(rows, state):
         return peaked([[7] * 4]), None
 
-    result = decode_canvas(model, [()], NOISY, Stopping(99)).finish().result
-    assert (result.token_ids, result.stop_reason) == ([7] * 64, "loop")
+    result = decode_canvas(model, [()], NOISY, stopping).finish().result
+    assert (result.token_ids, result.stop_reason) == ([7] * length, reason)
 
 
 @pytest.mark.parametrize("commit", [CommitPolicy(), Threshold()], ids=["policy", "rule"])

@@ -1,5 +1,6 @@
 """What all the loops promise: honest confidence, wired memory, and plain errors."""
 
+import gc
 import math
 import pickle
 import random
@@ -83,8 +84,10 @@ def test_a_jump_fills_no_holes_that_touch(commit, lengths):
     assert [step.length for step in decoding] == lengths
 
 
-@every_loop
-def test_memory_is_wired_while_a_loop_runs(loop, monkeypatch):
+@pytest.fixture
+def limits(monkeypatch):
+    """Each value that the wired limit has had."""
+    gc.collect()  # Other tests have abandoned decodes.
     limits = [5]
 
     def set_wired_limit(limit):
@@ -93,6 +96,20 @@ def test_memory_is_wired_while_a_loop_runs(loop, monkeypatch):
 
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 99})
     monkeypatch.setattr(mx, "set_wired_limit", set_wired_limit)
+    return limits
+
+
+def test_memory_stays_wired_until_the_last_decode_ends(limits):
+    first, second = LOOPS["tokens"](unsure), LOOPS["blocks"](unsure)
+    next(first), next(second)
+    first.finish()
+    assert limits == [5, 99]
+    second.finish()
+    assert limits == [5, 99, 5]
+
+
+@every_loop
+def test_memory_is_wired_while_a_loop_runs(loop, limits):
     decoding = loop(unsure)
     next(decoding)
     assert limits == [5, 99]
@@ -150,7 +167,7 @@ def test_the_guard_finds_in_bulk_what_it_finds_token_by_token():
         text = source.choices(range(1000), k=source.randint(0, 90)) + phrase * (
             80 // len(phrase) + 5
         )
-        row = Row(0, (), Stopping(9999), Sampling())
+        row = Row(0, (), Stopping(9999, max_repeats="auto"), Sampling())
         while not row.stop_reason and len(row.generated) < len(text):
             piece = tuple(text[len(row.generated) :][: source.choice([1, 5, 64, 256])])
             row.commit(Guesses(piece, (), ()), (), len(piece), "rule")

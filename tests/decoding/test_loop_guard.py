@@ -5,7 +5,7 @@ from mlx_commit.decoding import Stopping
 
 def kept(token_ids, **settings):
     """How many tokens come before the guard trips."""
-    stopping = Stopping(**settings)
+    stopping = Stopping(**{"max_repeats": "auto"} | settings)
     trips = (i for i, token in enumerate(token_ids) if stopping.is_loop(token_ids[:i], token))
     return next(trips, len(token_ids))
 

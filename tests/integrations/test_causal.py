@@ -159,9 +159,9 @@ def test_the_guard_lets_a_million_through():
 
 
 @pytest.mark.models
-def test_the_default_guard_tells_a_table_from_a_loop():
+def test_the_guard_tells_a_table_from_a_loop():
     lm = smollm()
-    stopping = lm.stopping((1,), 256)
+    stopping = lm.stopping((1,), 256, max_repeats="auto")
 
     def trips(text):
         token_ids = lm.encode(text, chat=False)
