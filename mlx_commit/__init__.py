@@ -24,6 +24,7 @@ from .ops.logprobs import TopTokens, token_logprobs, top_tokens
 from .ops.options import Options
 from .ops.policy import CommitPolicy
 from .ops.rules import CumulativeProduct, DraftMatch, EntropyBound, Factor, Threshold, TopK
+from .ops.sampling import SampledTokens, sample_tokens
 from .ops.selection import (
     COMMIT_REASON_FORCED_JUMP,
     COMMIT_REASON_NONE,
@@ -71,6 +72,7 @@ __all__ = [
     "MLXCommitPolicyDecision",
     "Options",
     "Proposal",
+    "SampledTokens",
     "Threshold",
     "TokenStats",
     "TopK",
@@ -90,6 +92,7 @@ __all__ = [
     "infer_commit_reason",
     "patch",
     "prefix_failure_commit_lengths",
+    "sample_tokens",
     "select_commit_lengths",
     "token_logprobs",
     "token_probabilities",

@@ -7,6 +7,7 @@ from typing import Any, Self
 import mlx.core as mx
 
 from ..backends.dispatch import dispatch
+from ..backends.fallback.edits import edited as dense_edits
 from ..backends.streams import StreamOrDevice
 from ..contract.logits import FIND_CUTOFF, MARK_TOKENS
 from ..contract.logprobs import TOP_TOKENS
@@ -17,7 +18,7 @@ from .options import FILTERS, OFF, PENALTIES, checked_options
 
 _ADJUSTMENTS = "adjusted", "adjusted_ids", "adjustments"
 # An array of penalties may make its row unusable, even with no id to act on.
-_ADJUSTING = frozenset(("recent_ids", "bias_ids", *PENALTIES))
+_ADJUSTING = frozenset(("recent_ids", "generated_ids", "bias_ids", *PENALTIES))
 
 
 @dataclass(slots=True)
@@ -93,8 +94,26 @@ class Distribution:
             names += _ADJUSTMENTS
         if not names or not self.logits.size:
             return self
+        if "generated_ids" in self.arrays:
+            return self._edited_apart()
         marks = self.launch(MARK_TOKENS)
         return self.changed(**{name: getattr(marks, name) for name in names})
+
+    def _edited_apart(self) -> Self:
+        """The repetition penalty densely, and then the other two on their own list."""
+        first = self.changed(generated_ids=None, presence_penalty=0.0, frequency_penalty=0.0)
+        arrays = first.edited().arrays
+        logits = dense_edits(
+            TOP_TOKENS.Operands._make(map(arrays.get, TOP_TOKENS.Operands._fields))
+        )
+        return self.changed(
+            logits=logits.reshape(self.logits.shape),
+            recent_ids=self["generated_ids"],
+            generated_ids=None,
+            bias_ids=None,
+            biases=None,
+            repetition_penalty=1.0,
+        ).edited()
 
     def cut(self) -> Self:
         """With the cutoff of the filters. The edits come first."""

@@ -10,14 +10,15 @@ from ..backends.streams import StreamOrDevice, on_stream
 from ..contract.drafts import DRAFT_LENGTHS, SETTLE_DRAFTS
 from ..contract.logits import TOKEN_STATS
 from ..contract.settings import LOGIT_TYPES, Selection
-from .arguments import all_integers, describe, require_shape, stop_ids_by_row
+from .arguments import all_integers, by_row, describe, integer, require_shape, stop_ids_by_row
 from .distribution import Distribution
 from .drawing import checked_keys
-from .options import Options, lists_options
+from .options import Number, Options, checked_temperature, lists_options
 
 # An attempt reads one tile. All of them fail at about one position in a hundred, at worst.
 _ATTEMPTS = 32
 _OP = "verify_drafts"
+_METHODS = "token", "block"
 
 
 class VerifiedDrafts(NamedTuple):
@@ -33,7 +34,10 @@ def verify_drafts(
     draft_ids: mx.array,
     draft_logits: mx.array | None = None,
     *,
+    method: str = "token",
     key: mx.array | None = None,
+    draft_temperature: Number | None = None,
+    max_length: int | mx.array | None = None,
     stop_token_ids: Sequence[int] | mx.array = (),
     stream: StreamOrDevice = None,
     **options: Unpack[Options],
@@ -68,39 +72,84 @@ def verify_drafts(
     require_shape(_OP, "draft_ids", draft_ids, (batch, positions - 1))
     if draft_ids.size and not all_integers(draft_ids):
         raise ValueError(f"[{_OP}] draft_ids must be integers, not {draft_ids.dtype}.")
-    require_shape(_OP, "draft_logits", draft_logits, (batch, positions - 1, vocab), optional=True)
-    if draft_logits is not None and draft_logits.dtype not in LOGIT_TYPES:
-        raise ValueError(f"[{_OP}] draft_logits must be floats, not {draft_logits.dtype}.")
+    if draft_logits is not None:
+        _check_draft_logits(draft_logits, draft_ids.shape)
+    if method not in _METHODS:
+        raise ValueError(f'[{_OP}] method must be "token" or "block", not {method!r}.')
+    if draft_temperature is not None:
+        name = "draft_temperature"
+        draft_temperature = checked_temperature(_OP, name, draft_temperature, batch, stream)
+    if isinstance(max_length, mx.array):
+        max_length = by_row(_OP, "max_length", max_length, batch, stream, integers=True)
+    elif max_length is not None:
+        max_length = min(integer(_OP, "max_length", max_length, 0), positions)
     stop_ids = stop_ids_by_row(_OP, stop_token_ids, batch, stream)
     keys = checked_keys(_OP, target, key)
 
-    drafts = draft_ids if draft_ids.size else None
-    edited, drafter = target.edited(), {}
-    if drafts is not None and draft_logits is not None and keys is not None:
-        drafter = _drafter(target, edited, draft_logits)
-    token_ids = (
-        edited.cut()
-        .launch(SETTLE_DRAFTS, keys=keys, draft_ids=drafts, attempts=_ATTEMPTS, **drafter)
-        .token_ids
+    edited, drafter = target.edited(), None
+    if draft_ids.size and draft_logits is not None and keys is not None:
+        drafter = _for_drafts(target, edited).changed(logits=draft_logits)
+        if draft_temperature is not None or draft_logits.shape[-1] != vocab:
+            drafter = None
+    return verified(
+        edited.cut(),
+        draft_ids,
+        drafter and drafter.cut(),
+        keys,
+        method=method,
+        stop_ids=stop_ids,
+        max_length=max_length,
     )
+
+
+def verified(
+    target: Distribution,
+    draft_ids: mx.array,
+    drafter: Distribution | None,
+    keys: mx.array | None,
+    *,
+    method: str = "token",
+    stop_ids: mx.array | None = None,
+    max_length: int | mx.array | None = None,
+) -> VerifiedDrafts:
+    """`verify_drafts` of distributions whose filters have become cutoffs. It checks nothing.
+
+    Each has its own logits, temperature and cutoff. They must share their edits and softcap.
+    """
+    drafts, described = draft_ids if draft_ids.size else None, {}
+    if drafter is not None:
+        found = drafter.launch(TOKEN_STATS)
+        described = {
+            "draft_logits": drafter.logits,
+            "draft_peak": found.peak,
+            "draft_confidence": found.greedy_confidence,
+            "draft_cutoff": drafter["cutoff"],
+        }
+    token_ids = target.launch(
+        SETTLE_DRAFTS, keys=keys, draft_ids=drafts, attempts=_ATTEMPTS, **described
+    ).token_ids
     operands = DRAFT_LENGTHS.Operands(token_ids=token_ids, draft_ids=drafts, stop_ids=stop_ids)
-    return VerifiedDrafts(token_ids, dispatch(DRAFT_LENGTHS, operands, Selection(), stream).lengths)
+    lengths = dispatch(DRAFT_LENGTHS, operands, Selection(), target.stream).lengths
+    if max_length is not None:
+        lengths = mx.clip(mx.array(max_length), 0, lengths, stream=target.stream).astype(mx.int32)
+    return VerifiedDrafts(token_ids, lengths)
 
 
-def _drafter(target: Distribution, edited: Distribution, logits: mx.array) -> dict[str, Any]:
-    """The operands that describe the drafter's distribution."""
-    source = edited.changed(logits=logits)
-    if by_position := [
-        name for name, x in target.arrays.items() if x.ndim > 2 and name != "logits"
-    ]:
-        with on_stream(target.stream):
-            shorter = {name: target[name][:, :-1] for name in by_position}
-        source = target.changed(logits=logits, **shorter).edited()
-    source = source.cut()
-    found = source.launch(TOKEN_STATS)
-    return {
-        "draft_logits": logits,
-        "draft_peak": found.peak,
-        "draft_confidence": found.greedy_confidence,
-        "draft_cutoff": source["cutoff"],
-    }
+def _check_draft_logits(logits: Any, shape: tuple[int, ...]) -> None:
+    if not isinstance(logits, mx.array) or logits.shape[:-1] != shape or not logits.shape[-1]:
+        raise ValueError(
+            f"[{_OP}] draft_logits must be an mx.array of shape ({shape[0]}, {shape[1]}, vocab), "
+            f"not {describe(logits)}."
+        )
+    if logits.dtype not in LOGIT_TYPES:
+        raise ValueError(f"[{_OP}] draft_logits must be floats, not {logits.dtype}.")
+
+
+def _for_drafts(target: Distribution, edited: Distribution) -> Distribution:
+    """The edits of all but the target's last position."""
+    by_position = [name for name, x in target.arrays.items() if x.ndim > 2 and name != "logits"]
+    if not by_position:
+        return edited
+    with on_stream(target.stream):
+        shorter = {name: target[name][:, :-1] for name in by_position}
+    return target.changed(**shorter).edited()

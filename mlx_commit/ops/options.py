@@ -27,29 +27,31 @@ class Options(TypedDict, total=False):
     of ids may be an array ``[batch, n]``, padded with -1.
 
     Attributes:
+        softcap: Logits become ``softcap * tanh(logits / softcap)``.
         allowed: A grammar's bitmask, with token ``i`` at bit ``i % 32`` of word ``i // 32``.
         suppress_ids: Tokens that get probability 0.
         logit_bias: ``{id: bias}``, or a pair of arrays ``(ids, biases)``.
         recent_ids: The tokens that the three penalties act on.
+        generated_ids: If given, the presence and frequency penalties count these instead.
         repetition_penalty: Divides a recent token's logit if positive, and else multiplies it.
         presence_penalty: Is taken from a recent token's logit once.
         frequency_penalty: Is taken from it once for each time that it occurs.
-        softcap: Logits become ``softcap * tanh(logits / softcap)``.
-        temperature: Divides them. At 0 the sample is the greedy token, and the floats are those
+        temperature: Divides all. At 0 the sample is the greedy token, and the floats are those
             of temperature 1, which is the default.
         top_k: Keep this many of the best tokens. 0 keeps all.
         top_p: Keep the fewest best tokens that hold this share of the probability.
         min_p: Keep the tokens at least this many times as likely as the best.
     """
 
+    softcap: float | None
     allowed: mx.array | None
     suppress_ids: IdList | None
     logit_bias: Mapping[int, float] | tuple[mx.array, mx.array] | None
     recent_ids: IdList | None
+    generated_ids: IdList | None
     repetition_penalty: Number | None
     presence_penalty: Number | None
     frequency_penalty: Number | None
-    softcap: float | None
     temperature: Number
     top_k: int | mx.array | None
     top_p: Number | None
@@ -87,7 +89,7 @@ def checked_options(
     """
     if not options:
         return {}
-    check = _Checks(op, shape, 2**31 if sharded else shape[-1], stream)
+    check = _Checks(op, shape, sharded, stream)
     values: dict[str, Any] = {}
     for name, value in options.items():
         if name not in Options.__annotations__:
@@ -101,7 +103,10 @@ def checked_options(
     penalties = [name for name, x in given if isinstance(x, mx.array) or x != OFF[name]]
     if not penalties:
         values.pop("recent_ids", None)
-    elif "recent_ids" not in values:
+        values.pop("generated_ids", None)
+    elif "recent_ids" not in values and (
+        "generated_ids" not in values or penalties[0] == "repetition_penalty"
+    ):
         raise ValueError(f"[{op}] {penalties[0]} needs recent_ids, the ids to penalise.")
     return values
 
@@ -119,8 +124,11 @@ def checked_temperature(
 class _Checks:
     """A method for each option, which returns it in the form that the kernels take."""
 
-    def __init__(self, op: str, shape: tuple[int, ...], limit: int, stream: StreamOrDevice) -> None:
-        self.op, self.shape, self.limit, self.stream = op, shape, limit, stream
+    def __init__(
+        self, op: str, shape: tuple[int, ...], sharded: bool, stream: StreamOrDevice
+    ) -> None:
+        self.op, self.shape, self.sharded, self.stream = op, shape, sharded, stream
+        self.limit = 2**31 if sharded else shape[-1]
 
     def temperature(self, name: str, value: Any) -> Number:
         return checked_temperature(self.op, name, value, self.shape[0], self.stream)
@@ -151,6 +159,11 @@ class _Checks:
         if isinstance(ids, mx.array):
             return self._id_lists(name, ids)
         return _one_list(self._host_ids(name, ids), mx.int32)
+
+    def generated_ids(self, name: str, ids: Any) -> mx.array | None:
+        """An empty list still keeps the two penalties away from `recent_ids`."""
+        lists = self.recent_ids(name, ids)
+        return _one_list((-1,), mx.int32) if lists is None else lists
 
     def suppress_ids(self, name: str, ids: Any) -> mx.array | None:
         if isinstance(ids, mx.array):
@@ -190,6 +203,14 @@ class _Checks:
         if mask.shape[-1:] == (0,):
             raise ValueError(f"[{self.op}] {name} has no words, so it allows no token.")
         words = self._lists(name, mask)
+        vocab = self.shape[-1]
+        # Up to seven words may be padding. A shard does not know how many tokens there are.
+        if not self.sharded and max(vocab / 2, min(vocab, 8), 2) <= words.shape[-1] < 2 * vocab:
+            raise ValueError(
+                f"[{self.op}] {name} has {words.shape[-1]} words for {vocab} tokens, so it is not "
+                "a bitmask. Pack 32 tokens into each word, with token i at bit i % 32 of word "
+                "i // 32."
+            )
         return words if words.dtype == mx.uint32 else words.view(mx.uint32, stream=self.stream)
 
     def _number(
