@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from mlx_commit.benchmark.survey import Measurement
+from mlx_commit.files import write_figure
 
 _SERIES = (
     ("eager_seconds", "op by op", "0.7", "o"),
@@ -38,5 +39,5 @@ def plot_times(measurements: Sequence[Measurement], title: str, path: str | Path
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize="small", parse_math=False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=110)
+    write_figure(path, figure)
     return figure

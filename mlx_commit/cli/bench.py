@@ -19,6 +19,7 @@ from mlx_commit import active_backend, available_backends
 from mlx_commit.benchmark import machine
 from mlx_commit.cli import bench_report, doctor, options, report
 from mlx_commit.cli.bench_report import Findings
+from mlx_commit.cli.outputs import check_output
 from mlx_commit.cli.terminal import note
 
 if TYPE_CHECKING:
@@ -189,6 +190,6 @@ def _check(args: argparse.Namespace, backend: str) -> None:
     if args.whole_step and args.seconds:
         raise ValueError("--whole-step has one size, which --seconds cannot shorten; leave it out")
     if args.plot:
-        options.check_writable(args.plot)
+        check_output(args.plot)
         if args.plot.suffix.lower() not in _IMAGE_SUFFIXES:
             raise ValueError(f"--plot {args.plot} must end in one of {', '.join(_IMAGE_SUFFIXES)}")

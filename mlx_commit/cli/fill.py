@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlx_commit.cli import options, report
+from mlx_commit.cli.outputs import check_output
 from mlx_commit.cli.terminal import note, printable
 from mlx_commit.decoding import Step
 from mlx_commit.decoding.adapters import FILL_WIDTH
@@ -40,12 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    text = options.read_text(args.text)
+    text, line_end = options.read_text(args.text, keep_crlf=True), "\n"
+    if args.text == "-" and text.endswith("\r"):
+        text, line_end = text[:-1], "\r\n"
     commit, sampling = options.commit_from(args), options.sampling_from(args)
     if "[MASK]" not in text and "<mask>" not in text:
         raise ValueError("the text has no mask; write [MASK] for each token to fill")
-    if args.trace:
-        options.check_writable(args.trace)
+    check_output(args.trace, others=[args.policy], models=[args.model])
 
     from mlx_commit.evaluation.progress import progress_bar
     from mlx_commit.integrations.masked import load_masked
@@ -72,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         if steps:
             filled = lm.render(text, decoding.result.token_ids)
             try:
-                _print(args, filled, steps, report.figures(decoding, stopwatch))
+                _print(args, filled, line_end, steps, report.figures(decoding, stopwatch))
                 report.note_unsampled(decoding.result, sampling)
             finally:
                 if args.trace:
@@ -81,12 +83,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print(
-    args: argparse.Namespace, filled: str, steps: list[dict[str, Any]], figures: dict[str, Any]
+    args: argparse.Namespace,
+    filled: str,
+    line_end: str,
+    steps: list[dict[str, Any]],
+    figures: dict[str, Any],
 ) -> None:
     if args.json:
         report.print_json({"text": filled, "model": args.model, **figures, "steps": steps})
     else:
-        print(printable("\n".join([filled, "", *map(_describe, steps), *report.describe(figures)])))
+        print(
+            printable(
+                "\n".join([filled + line_end, *map(_describe, steps), *report.describe(figures)])
+            )
+        )
 
 
 def _record(step: Step, token_text: Callable[[Sequence[int]], str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ The text goes to standard output and the figures to standard error.
 import argparse
 
 from mlx_commit.cli import options, report
+from mlx_commit.cli.outputs import check_output
 from mlx_commit.cli.terminal import note, printable
 from mlx_commit.decoding import PromptLookup, Stopping
 from mlx_commit.decoding.trace import write_trace
@@ -75,11 +76,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     request = _read_request(args)
 
-    from mlx_commit.integrations.families import FAMILIES, load_language_model
-    from mlx_commit.integrations.hub import require_kind
+    from mlx_commit.integrations.families import family_of, load_language_model
 
     # Say so before any weights are fetched.
-    if request.mode in ("greedy", "draft") and require_kind(args.model, *FAMILIES)[0] != "causal":
+    if request.mode in ("greedy", "draft") and not family_of(args.model).writes_in_order:
         raise ValueError(f"--mode {request.mode} needs a causal model; leave it out for this one")
     options.check_self_conditioning(args)
     lm = load_language_model(
@@ -126,8 +126,7 @@ def _read_request(args: argparse.Namespace) -> Request:
         raise ValueError("the prompt is empty")
     for text in (args.system_prompt or "", *args.extra_eos_token):
         options.checked_text(text)
-    if args.trace:
-        options.check_writable(args.trace)
+    check_output(args.trace, others=[args.policy], models=[args.model])
     return Request(
         prompt,
         args.mode,

@@ -5,10 +5,10 @@ Only the safetensors headers are read, unless --measure or --compare is given.
 
 import argparse
 import collections
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlx_commit.cli import options
+from mlx_commit.cli.outputs import check_output
 from mlx_commit.cli.report import print_json
 from mlx_commit.cli.suite_options import add_suite_arguments, prompts_from
 from mlx_commit.cli.tables import print_table
@@ -110,11 +110,7 @@ def _check_arguments(args: argparse.Namespace) -> int | None:
         raise ValueError("--output and --compare need a plan; add a --budget such as 150MB")
     if not args.compare and (args.suite or args.levels):
         raise ValueError("--suite and --levels choose the prompts of --compare; add that flag")
-    if args.output is not None:
-        options.check_writable(args.output)
-        inputs = [Path(path).resolve() for path in (args.model, args.suite) if path]
-        if Path(args.output).resolve() in inputs:
-            raise ValueError("--output would overwrite the model or the suite; name another file")
+    check_output(args.output, others=[args.suite], models=[args.model])
     return None if args.budget is None else parse_size(args.budget)
 
 

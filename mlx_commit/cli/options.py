@@ -2,10 +2,8 @@
 
 import argparse
 import dataclasses
-import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from mlx_commit import (
@@ -79,9 +77,9 @@ def add_self_conditioning_argument(parser: argparse.ArgumentParser, purpose: str
 def check_self_conditioning(args: argparse.Namespace) -> None:
     """Refuse `--self-conditioning sparse` for another kind of model, before it is fetched."""
     if args.self_conditioning != "exact":
-        from mlx_commit.integrations.hub import model_kind, read_config
+        from mlx_commit.integrations.families import family_of
 
-        if model_kind(read_config(args.model)) != "diffusion":
+        if not family_of(args.model).has_self_conditioning:
             raise ValueError(f"--self-conditioning is for DiffusionGemma; {args.model} has none")
 
 
@@ -180,14 +178,18 @@ def sampling_from(args: argparse.Namespace) -> Sampling:
     return Sampling(**settings)
 
 
-def read_text(argument: str, *, keep_line_end: bool = False) -> str:
+def read_text(argument: str, *, keep_line_end: bool = False, keep_crlf: bool = False) -> str:
     """A text argument, or for `-` standard input, by default without its last line end."""
     if argument != "-":
         return checked_text(argument)
     if sys.stdin is None:
         raise ValueError("standard input is closed; give the text as an argument")
     with open(
-        sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False
+        sys.stdin.fileno(),
+        encoding="utf-8-sig",
+        errors="surrogateescape",
+        newline="" if keep_crlf else None,
+        closefd=False,
     ) as stream:
         text = checked_text(stream.read(MAX_TEXT_CHARACTERS + 1))
     return text if keep_line_end else text.removesuffix("\n")
@@ -204,17 +206,6 @@ def checked_text(text: str) -> str:
     except UnicodeError as error:
         raise ValueError("the text is not valid UTF-8; convert it first") from error
     return text
-
-
-def check_writable(path: str | Path) -> None:
-    """Refuse now an output file that could not be written after the work is done."""
-    path = Path(path)
-    if path.is_dir():
-        raise ValueError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: permission denied")
 
 
 def _parse_max_repeats(text: str) -> MaxRepeats:

@@ -38,10 +38,9 @@ def prompts_from(args: argparse.Namespace) -> list[Prompt]:
     if args.suite is not None:
         return load_suite(args.suite, levels)
 
-    from mlx_commit.integrations.hub import require_kind
+    from mlx_commit.integrations.families import family_of
 
-    kind, _ = require_kind(args.model, "causal", "masked", "diffusion")
-    return load_suite("infilling" if kind == "masked" else "coding", levels)
+    return load_suite("infilling" if family_of(args.model).fills_holes else "coding", levels)
 
 
 def _parse_levels(text: str) -> set[int]:

@@ -6,21 +6,26 @@ written to a file that --policy reads.
 
 import argparse
 import dataclasses
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlx_commit.cli import options
 from mlx_commit.cli.fill import DEFAULT_MODEL
+from mlx_commit.cli.outputs import check_output
 from mlx_commit.cli.report import print_json
 from mlx_commit.cli.suite_options import add_suite_arguments, prompts_from
 from mlx_commit.cli.tables import print_table
 from mlx_commit.cli.terminal import note
 from mlx_commit.evaluation.defaults import DEFAULT_TRIALS
 from mlx_commit.evaluation.suites import split_suite
+from mlx_commit.integrations.request import Request
 
 if TYPE_CHECKING:
     from mlx_commit.evaluation.tuning import TuneReport
+
+_DEFAULT_OUTPUT = "tuned-policy.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output",
         "-o",
-        default="tuned-policy.json",
         metavar="FILE",
-        help="where to write the winner (default: %(default)s)",
+        help=f"where to write the winner (default: {_DEFAULT_OUTPUT}, unless that exists)",
     )
     parser.add_argument(
         "--plot", metavar="FILE", help="draw tokens per pass against agreement (.png, .svg, .pdf)"
@@ -52,11 +56,11 @@ def run(args: argparse.Namespace) -> int:
     prompts = prompts_from(args)
     split_suite(prompts)  # Refuses too small a suite before the model is fetched.
 
-    from mlx_commit.evaluation.decoders import load_model, parallel_mode
+    from mlx_commit.evaluation.decoders import load_model
     from mlx_commit.evaluation.tuning import TuneInterrupt, sample_policies, tune
 
     lm = load_model(args.model, trust_remote_code=args.trust_remote_code, prompts=prompts)
-    if parallel_mode(lm) == "draft":
+    if lm.mode_for(Request("")) == "draft":
         note(
             "A causal model commits only verified tokens, so a policy changes its passes and "
             "never its text. Drafts usually need fewer passes than any policy."
@@ -66,11 +70,10 @@ def run(args: argparse.Namespace) -> int:
         report = tune(lm, prompts, policies=policies, max_tokens=args.max_tokens, progress=True)
     except TuneInterrupt as interrupt:
         # Part of a search must not replace the winner of a whole one.
-        path = Path(args.output)
-        output = str(path.with_suffix(f".partial{path.suffix}")) if path.exists() else args.output
-        _deliver(args, interrupt.report, output)
+        _deliver(args, interrupt.report, _unused(args.output or _DEFAULT_OUTPUT, "partial"))
         raise
-    _deliver(args, report, args.output)
+    # Another search may have taken the default name in the meantime.
+    _deliver(args, report, args.output or _unused(_DEFAULT_OUTPUT, "new"))
     return 0
 
 
@@ -92,15 +95,26 @@ def _deliver(args: argparse.Namespace, report: "TuneReport", output: str) -> Non
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    options.check_writable(args.output)
+    if args.output is None and os.path.lexists(_DEFAULT_OUTPUT):
+        raise ValueError(
+            f"{_DEFAULT_OUTPUT} exists; give --output another name, or that name to replace it"
+        )
+    output = _DEFAULT_OUTPUT if args.output is None else args.output
+    check_output(output, others=[args.suite], models=[args.model])
+    check_output(args.plot, others=[args.suite, output], models=[args.model])
     if args.plot is not None:
         from mlx_commit.evaluation.plot import check_plot_format
 
-        options.check_writable(args.plot)
         check_plot_format(args.plot)
-    named = [Path(path).resolve() for path in (args.output, args.plot, args.suite) if path]
-    if len(set(named)) < len(named):
-        raise ValueError("--output, --plot and --suite must name different files")
+
+
+def _unused(name: str, label: str) -> str:
+    """`name` if no file has it, or else the first free one like `name.label.json`."""
+    path, free, number = Path(name), name, 1
+    while os.path.lexists(free):
+        free = str(path.with_suffix(f".{label}{number if number > 1 else ''}{path.suffix}"))
+        number += 1
+    return free
 
 
 def _print_report(report: "TuneReport") -> None:

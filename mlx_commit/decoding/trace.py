@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 
 from mlx_commit.decoding.results import Result, Step
+from mlx_commit.files import write_file
 
 TokenText = Callable[[Sequence[int]], str]
 
@@ -39,7 +40,7 @@ def write_trace(
         layout="labelled" if positions <= _MAX_LABELLED_POSITIONS else "compact",
         steps="\n".join(rows),
     )
-    Path(path).write_text(page, encoding="utf-8", errors="replace")
+    write_file(path, page.encode(errors="replace"))
 
 
 def _step_row(step: Step, labels: dict[int, str], fixed: set[int]) -> str:

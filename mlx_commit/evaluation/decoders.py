@@ -17,12 +17,10 @@ from .defaults import DEFAULT_MAX_TOKENS
 from .quantization import QuantPredicate, TensorError, copy_model, quantize_weights
 from .suites import Prompt
 
-LanguageModel = TextModel
-
 
 def load_model(
     name: str | Path, *, trust_remote_code: bool = False, prompts: Sequence[Prompt] = ()
-) -> LanguageModel:
+) -> TextModel:
     """Load a causal, masked or diffusion model from a hub name or a folder.
 
     A masked model refuses any of `prompts` that it could not fill before it fetches its weights.
@@ -32,17 +30,12 @@ def load_model(
 
 
 def quantized_copy(
-    lm: LanguageModel, checkpoint: str | Path, predicate: QuantPredicate
-) -> tuple[LanguageModel, list[TensorError]]:
+    lm: TextModel, checkpoint: str | Path, predicate: QuantPredicate
+) -> tuple[TextModel, list[TensorError]]:
     """`lm`, which was loaded from `checkpoint`, with the chosen weights quantised."""
     module = copy_model(lm.module)
     errors = quantize_weights(module, predicate, stored_dtype(checkpoint))
     return dataclasses.replace(lm, module=module), errors
-
-
-def parallel_mode(lm: LanguageModel) -> Mode:
-    """The mode that commits several tokens a pass on this model, if it has one."""
-    return lm.mode_for(Request(""))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +46,7 @@ class Decoder:
     prompt's holes, whatever `max_tokens` is.
     """
 
-    lm: LanguageModel
+    lm: TextModel
     mode: Mode = "greedy"
     commit: Commit | None = None
     max_tokens: int = DEFAULT_MAX_TOKENS

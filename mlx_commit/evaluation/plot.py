@@ -6,6 +6,8 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from mlx_commit.files import write_figure
+
 from .tuning import TuneReport
 
 
@@ -43,5 +45,5 @@ def plot_tuning(report: TuneReport, path: str | Path) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(fontsize="small")
-    figure.savefig(path, dpi=110)
+    write_figure(path, figure)
     return figure

@@ -1,11 +1,12 @@
 """Share a memory budget among a model's tensors."""
 
 import dataclasses
-import json
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
+
+from mlx_commit.files import DOCUMENT_VERSION, read_document, write_document
 
 from .checkpoint import FLOAT_DTYPES, TensorHeader, refuse_quantized
 from .defaults import BIT_WIDTHS, GROUP_SIZE
@@ -14,7 +15,6 @@ from .quantization import quantization_options
 from .sizes import format_size
 from .tensor_names import is_expert_stack, is_router, module_key, stored_keys
 
-PLAN_VERSION = 1
 # A tensor whose score is higher by 0.2 is kept one step of precision ahead.
 _STEPS_PER_SCORE = 5.0
 _STEPS = (*BIT_WIDTHS, None)
@@ -48,19 +48,14 @@ class PrecisionPlan:
         return self.bits.get(module_key(tensor.name))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": PLAN_VERSION, "nbytes": self.nbytes, "bits": dict(self.bits)}
+        return {"version": DOCUMENT_VERSION, "nbytes": self.nbytes, "bits": dict(self.bits)}
 
     def save(self, path: str | Path) -> None:
-        Path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        write_document(path, self.to_dict())
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        try:
-            fields = json.loads(Path(path).read_text(encoding="utf-8-sig"))
-            _check_plan(fields)
-        except ValueError as error:
-            raise ValueError(f"{path} is not a precision plan: {error}") from None
-        return cls(fields["bits"], fields["nbytes"])
+        return cls(*read_document(path, "precision plan", ("nbytes", "bits"), _checked_fields))
 
 
 def plan_precision(ranking: Sequence[TensorImportance], budget: int) -> PrecisionPlan:
@@ -165,15 +160,10 @@ def _smallest_plan(headers: Sequence[TensorHeader], budget: int) -> PrecisionPla
     return plan
 
 
-def _check_plan(fields: Any) -> None:
-    if not isinstance(fields, dict):
-        raise ValueError("it must hold one JSON object.")
-    if (version := fields.get("version")) != PLAN_VERSION:
-        raise ValueError(f"its version is {version!r}, and this release reads {PLAN_VERSION}.")
-    if unknown := fields.keys() - {"version", "nbytes", "bits"}:
-        raise ValueError(f"unknown key {min(unknown)!r}.")
-    if type(fields.get("nbytes")) is not int or not isinstance(fields.get("bits"), dict):
+def _checked_fields(bits: Any = None, nbytes: Any = None) -> tuple[dict[str, int | None], int]:
+    if type(nbytes) is not int or not isinstance(bits, dict):
         raise ValueError("it needs an integer 'nbytes' and an object 'bits'.")
-    for key, bits in fields["bits"].items():
-        if bits is not None and (type(bits) is not int or bits not in BIT_WIDTHS):
-            raise ValueError(f"{key!r} has {bits!r} bits. Use one of {BIT_WIDTHS}, or null.")
+    for key, width in bits.items():
+        if width is not None and (type(width) is not int or width not in BIT_WIDTHS):
+            raise ValueError(f"{key!r} has {width!r} bits. Use one of {BIT_WIDTHS}, or null.")
+    return bits, nbytes

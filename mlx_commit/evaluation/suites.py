@@ -7,9 +7,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlx_commit.files import read_file, without_repeats
+
 # The token match at which a prompt of each level passes.
 PASS_MARKS = {1: 0.50, 2: 0.40, 3: 0.30, 4: 0.25, 5: 0.20}
 SHIPPED_SUITES = ("coding", "infilling")
+MAX_SUITE_BYTES = 64 << 20
 _LEVEL_SPELLINGS = {str(kind(level)): level for level in PASS_MARKS for kind in (int, float)}
 
 
@@ -32,8 +35,12 @@ def load_suite(suite: str | Path, levels: Collection[int] | None = None) -> list
     """The prompts of `"coding"`, `"infilling"` or a JSON Lines file, at the given levels."""
     shipped = Path(__file__).with_name("data") / f"{suite}.jsonl"
     path = shipped if suite in SHIPPED_SUITES else Path(suite)
+    try:
+        content = read_file(path, MAX_SUITE_BYTES)
+    except ValueError as error:
+        raise ValueError(f"Cannot read the suite in {suite}: {error}") from None
     prompts: dict[str, Prompt] = {}
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+    for number, line in enumerate(content.splitlines(), start=1):
         try:
             if text := line.decode("utf-8-sig").strip():
                 prompt = _parse_prompt(text, default_id=f"line-{number}")
@@ -41,7 +48,7 @@ def load_suite(suite: str | Path, levels: Collection[int] | None = None) -> list
                     raise ValueError(f"the id {prompt.id!r} is used twice.")
         except UnicodeDecodeError:
             raise ValueError(f"{suite}, line {number}: not UTF-8. Save it as UTF-8.") from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{suite}, line {number}: {error}") from None
     chosen = [prompt for prompt in prompts.values() if levels is None or prompt.level in levels]
     if not chosen:
@@ -60,7 +67,7 @@ def split_suite(prompts: Sequence[Prompt]) -> tuple[list[Prompt], list[Prompt]]:
 
 def _parse_prompt(line: str, default_id: str) -> Prompt:
     try:
-        fields = json.loads(line)
+        fields = json.loads(line, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"not JSON at column {error.colno} ({error.msg}). Put one object on each line."

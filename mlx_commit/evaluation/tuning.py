@@ -11,10 +11,10 @@ import mlx.core as mx
 
 from mlx_commit import CommitPolicy, fused_commit_confidence
 from mlx_commit.decoding import DecodeError, Result, Step
-from mlx_commit.integrations.diffusion_gemma import DiffusionLM
+from mlx_commit.integrations.text import TextModel
 
 from .agreement import token_match
-from .decoders import Decoder, LanguageModel, output_ids
+from .decoders import Decoder, output_ids
 from .defaults import DEFAULT_MAX_TOKENS, DEFAULT_TRIALS
 from .memo import PassMemo
 from .progress import progress_bar
@@ -120,10 +120,10 @@ class TuneInterrupt(KeyboardInterrupt):
 
 
 def sample_policies(
-    lm: LanguageModel, count: int = DEFAULT_TRIALS, seed: int = 0
+    lm: TextModel, count: int = DEFAULT_TRIALS, seed: int = 0
 ) -> list[CommitPolicy]:
     """The defaults, then points of the search space in random order, up to `count` in all."""
-    space = SEARCH_SPACE | (WAITING_SPACE if isinstance(lm, DiffusionLM) else {})
+    space = SEARCH_SPACE | (WAITING_SPACE if lm.has_canvas_state else {})
     points: list[Any] = [
         dict(zip(space, v, strict=True)) for v in itertools.product(*space.values())
     ]
@@ -132,7 +132,7 @@ def sample_policies(
 
 
 def tune(
-    lm: LanguageModel,
+    lm: TextModel,
     prompts: Sequence[Prompt],
     *,
     policies: Sequence[CommitPolicy] | None = None,
@@ -197,7 +197,7 @@ class _Search:
 
         def decode(decoder: Decoder) -> Result:
             model: Any = shared
-            if isinstance(lm, DiffusionLM):
+            if lm.has_canvas_state:
                 # The reference decodes in blocks, so it shares no pass with a rolling canvas.
                 model = None if decoder is self.reference else memo.wrap_canvas(lm.model())
             decoding, computed = decoder.start(prompt, model), memo.computed

@@ -9,6 +9,8 @@ import mlx.core as mx
 import mlx_lm
 from mlx_lm.models.cache import (
     CacheList,
+    ChunkedKVCache,
+    ConcatenateKVCache,
     can_trim_prompt_cache,
     make_prompt_cache,
     trim_prompt_cache,
@@ -21,31 +23,32 @@ from mlx_commit.integrations.hub import (
     model_folder,
     prepare_weights,
     require_kind,
-    with_end_ids,
+    with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, judged_at
 
 
 class CachedModel:
-    """An mlx-lm model and one KV cache, as a `CausalModel`."""
+    """An mlx-lm model and one KV cache, as a `CausalModel`. It never predicts `suppress_ids`."""
 
-    def __init__(self, module: Any) -> None:
+    reads_views = True
+
+    def __init__(self, module: Any, suppress_ids: Sequence[int] = ()) -> None:
         self.module = module
+        self._suppressed = mx.array(list(suppress_ids), mx.int32)
         self._cache = make_prompt_cache(module)
         self._cached: Sequence[int] | None = ()
-        self.trim_limit = min(_trim_limits(self._cache), default=None)
+        windows = (getattr(layer, "max_size", None) for layer in _layers(self._cache))
+        self.trim_limit = min((window - 1 for window in windows if window), default=None)
         """With a sliding window, the most tokens from which the cache can still go back."""
 
     @property
     def can_trim(self) -> bool:
         """False with recurrent state or a full window, where going back means starting over."""
-        return bool(can_trim_prompt_cache(self._cache))
-
-    @property
-    def reads_views(self) -> bool:
-        """True, unless a subclass has a call of its own, which may expect tuples."""
-        return type(self).__call__ is CachedModel.__call__
+        # A concatenating cache says that it trims, but keeps the keys.
+        keeps_keys = any(isinstance(layer, ConcatenateKVCache) for layer in _layers(self._cache))
+        return bool(can_trim_prompt_cache(self._cache)) and not keeps_keys
 
     def __call__(self, token_ids: Sequence[int], count: int, /) -> mx.array:
         end = len(token_ids) - count
@@ -61,7 +64,9 @@ class CachedModel:
         else:
             inputs = mx.array(list(token_ids[end:]))
         logits: mx.array = self.module(inputs[None], cache=self._cache)
-        self._cached = token_ids
+        self._cached = token_ids if isinstance(token_ids, TokenView) else tuple(token_ids)
+        if self._suppressed.size:
+            logits[..., self._suppressed] = -mx.inf
         return logits[0]
 
     def _rewind(self, token_ids: Sequence[int], end: int) -> int:
@@ -70,19 +75,27 @@ class CachedModel:
             kept = min(len(cached), end)
             surplus = len(cached) - kept
             follows = isinstance(token_ids, TokenView) and token_ids.follows(cached)
-            shared = follows or cached[:kept] == token_ids[:kept]
-            if shared and (not surplus or trim_prompt_cache(self._cache, surplus) == surplus):
+            shared = follows or cached[:kept] == tuple(token_ids[:kept])
+            if shared and (not surplus or self._trim(surplus, kept)):
                 return kept
         self._cache = make_prompt_cache(self.module)
         return 0
 
+    def _trim(self, surplus: int, kept: int) -> bool:
+        """Take back `surplus` tokens, if the cache holds all that the next one attends to."""
+        for layer in _layers(self._cache):
+            is_chunked = isinstance(layer, ChunkedKVCache)
+            if is_chunked and layer.start_position > kept - kept % layer.chunk_size:
+                return False
+        return self.can_trim and bool(trim_prompt_cache(self._cache, surplus) == surplus)
 
-def _trim_limits(layers: Sequence[Any]) -> Iterator[int]:
-    for layer in layers:
+
+def _layers(cache: Sequence[Any]) -> Iterator[Any]:
+    for layer in cache:
         if isinstance(layer, CacheList):
-            yield from _trim_limits(layer.caches)
-        elif window := getattr(layer, "max_size", None):
-            yield window - 1
+            yield from _layers(layer.caches)
+        else:
+            yield layer
 
 
 @dataclass
@@ -91,25 +104,25 @@ class CausalLM(TextModel):
 
     def model(self) -> CachedModel:
         """The model with an empty cache."""
-        return CachedModel(self.module)
+        return CachedModel(self.module, self.suppress_ids)
 
     def mode_for(self, request: Request) -> Mode:
         if request.mode == "greedy":
             return "greedy"
         if request.mode == "blocks":
-            raise ValueError("--mode blocks needs a diffusion model; use draft for this one")
+            raise ValueError("mode blocks needs a diffusion model; use draft for this one")
         cached = self.model()
         usual: Mode = "draft" if cached.can_trim else "greedy"
         mode = request.mode or ("canvas" if request.shapes_canvas else usual)
         if mode != "greedy" and not cached.can_trim:
             raise ValueError(
-                f"--mode {mode} takes back rejected tokens, which this model's recurrent cache "
-                "cannot do; use --mode greedy"
+                f"mode {mode} takes back rejected tokens, which this model's recurrent cache "
+                "cannot do; use mode greedy"
             )
         if mode == "canvas" and cached.trim_limit is not None:
             raise ValueError(
-                "--mode canvas takes back tokens in every pass, which this model's sliding cache "
-                "cannot do once it is full; use --mode draft"
+                "mode canvas takes back tokens in every pass, which this model's sliding cache "
+                "cannot do once it is full; use mode draft"
             )
         return mode
 
@@ -145,4 +158,5 @@ def load_causal(name: str | Path, *, trust_remote_code: bool = False) -> CausalL
             return_config=True,
             trust_remote_code=trust_remote_code,
         )
-        return CausalLM(prepare_weights(module), tokenizer, with_end_ids(config, folder, tokenizer))
+        config = with_generation_settings(config, folder, tokenizer)
+        return CausalLM(prepare_weights(module), tokenizer, config)

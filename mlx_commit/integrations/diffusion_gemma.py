@@ -36,16 +36,17 @@ from mlx_commit.decoding import (
 )
 from mlx_commit.decoding.adapters import join_rows
 from mlx_commit.decoding.blocks import Noise
+from mlx_commit.integrations.detokenizer import TextStream
 from mlx_commit.integrations.hub import (
     load_tokenizer,
     loading,
     model_folder,
     prepare_weights,
     require_kind,
-    with_end_ids,
+    with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
-from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, TextStream, judged_at
+from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, judged_at
 from mlx_commit.integrations.thoughts import AnswerStream, without_thoughts
 
 _RESOLUTIONS = {"exact": None, "sparse": 4096}
@@ -158,6 +159,8 @@ class DiffusionLM(TextModel):
 
     self_conditioning: SelfConditioning = "exact"
 
+    has_canvas_state = True
+
     def __post_init__(self) -> None:
         _resolution(self.self_conditioning)
 
@@ -218,9 +221,9 @@ class DiffusionLM(TextModel):
     ) -> BatchDecoding:
         """`decode_blocks` as the model was trained. `model` stands in for `self.block_model()`."""
         if isinstance(sampling, Sequence):
-            sampling = [judged_at(1.0, each) for each in sampling]
+            sampling = [judged_at(1.0, self.suppressing(each)) for each in sampling]
         else:
-            sampling = judged_at(1.0, sampling)
+            sampling = judged_at(1.0, self.suppressing(sampling))
         return decode_blocks(
             model or self.block_model(),
             prompts,
@@ -233,14 +236,14 @@ class DiffusionLM(TextModel):
 
     def mode_for(self, request: Request) -> Mode:
         if request.mode == "draft":
-            raise ValueError("--mode draft needs a causal model; use blocks or canvas for this one")
+            raise ValueError("mode draft needs a causal model; use blocks or canvas for this one")
         return request.mode or ("canvas" if request.has_policy else "blocks")
 
     def start(self, request: Request, model: Any = None) -> Run:
         """Without a `model`, the greedy mode fixes the surest position of a block in each pass."""
         mode = self.mode_for(request)
         prompt, stopping, continues = self._prepare(request)
-        commit, sampling, width = request.commit, request.sampling, request.width
+        commit, sampling, width = request.commit, self.suppressing(request.sampling), request.width
         if mode == "blocks":
             model = model or self.block_model()
             decoding = self.decode_blocks(
@@ -307,5 +310,5 @@ def load_diffusion(
     folder = model_folder(name, trust_remote_code=trust_remote_code)
     with loading(name):
         module = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
-        config = with_end_ids(load_config(folder), folder, tokenizer)
+        config = with_generation_settings(load_config(folder), folder, tokenizer)
         return DiffusionLM(prepare_weights(module), tokenizer, config, self_conditioning)

@@ -146,8 +146,10 @@ def load_tokenizer(name: str | Path, *, trust_remote_code: bool = False) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def with_end_ids(config: dict[str, Any], folder: Path, tokenizer: Any) -> dict[str, Any]:
-    """`config` with the end ids of all the model's files, where a host lets one file win."""
+def with_generation_settings(
+    config: dict[str, Any], folder: Path, tokenizer: Any
+) -> dict[str, Any]:
+    """`config` with `suppress_tokens`, and the end ids of all files, where a host lets one win."""
     found = end_ids(config)
     for file in ("config.json", "generation_config.json"):
         found |= end_ids(read_settings(folder / file))
@@ -157,6 +159,9 @@ def with_end_ids(config: dict[str, Any], folder: Path, tokenizer: Any) -> dict[s
         token_id = tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else None
         if token_id not in (None, tokenizer.unk_token_id):
             found.add(token_id)
+    suppressed = read_settings(folder / "generation_config.json").get("suppress_tokens")
+    if suppressed is not None:
+        config = config | {"suppress_tokens": suppressed}
     return config | {"eos_token_id": sorted(found)}
 
 

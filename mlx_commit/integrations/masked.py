@@ -28,6 +28,8 @@ from mlx_commit.integrations.hub import (
     prepare_weights,
     read_weights,
     require_kind,
+    tokenizer_folder,
+    with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run
 from mlx_commit.integrations.text import TextModel, judged_at
@@ -65,7 +67,8 @@ class MaskedLM(TextModel):
     def encode_holes(self, text: str) -> TokenIds:
         """The tokens of a text that has at least one hole and fits the model."""
         self._check_size(len(text))
-        pieces = self._pieces(text)
+        # Line ends of either kind give the same words.
+        pieces = self._pieces(text.replace("\r\n", "\n"))
         if len(pieces) == 1:
             raise ValueError(f"the text has no mask; write {MASK} for each token to fill")
         token_ids = tuple(self.tokenizer.encode(self.tokenizer.mask_token.join(pieces)))
@@ -88,7 +91,7 @@ class MaskedLM(TextModel):
         model: MaskedModel | None = None,
     ) -> Decoding:
         """`decode_masks` on a text. `model` stands in for `self.model()`, to wrap or record it."""
-        suppress_ids = (*self.special_ids, *sampling.suppress_ids)
+        suppress_ids = (*self.special_ids, *self.suppress_ids, *sampling.suppress_ids)
         return decode_masks(
             model or self.model(),
             self.encode_holes(text),
@@ -101,7 +104,7 @@ class MaskedLM(TextModel):
     def mode_for(self, request: Request) -> Mode:
         if request.mode in ("draft", "blocks"):
             kind = "causal" if request.mode == "draft" else "diffusion"
-            raise ValueError(f"--mode {request.mode} needs a {kind} model; use canvas for this one")
+            raise ValueError(f"mode {request.mode} needs a {kind} model; use canvas for this one")
         return request.mode or "canvas"
 
     def start(self, request: Request, model: Any = None) -> Run:
@@ -143,7 +146,7 @@ class MaskedLM(TextModel):
 
     def _with_masks_after(self, request: Request) -> str:
         if request.system_prompt or request.extra_stops:
-            raise ValueError("a masked model takes no --system-prompt and no --extra-eos-token")
+            raise ValueError("a masked model takes no system prompt and no extra stop token")
         if len(self._pieces(request.text)) > 1:
             raise ValueError("the prompt has masks of its own; use `mlx-commit fill` for those")
         prompt = self.encode(request.text, chat=False)
@@ -167,7 +170,9 @@ def masked_without_weights(name: str | Path, *, trust_remote_code: bool = False)
     """A model that can check a text, but not fill it."""
     _, config = require_kind(name, "masked")
     encoder_family(config)
-    lm = MaskedLM(None, load_tokenizer(name, trust_remote_code=trust_remote_code), config)
+    folder = tokenizer_folder(name, trust_remote_code=trust_remote_code)
+    tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
+    lm = MaskedLM(None, tokenizer, with_generation_settings(config, folder, tokenizer))
     if lm.tokenizer.mask_token is None:
         raise ValueError(f"{name} names no mask token; is its tokenizer_config.json missing?")
     return lm

@@ -38,7 +38,7 @@ class Request:
             raise ValueError(f"the mode must be greedy, draft, canvas or blocks, not {self.mode!r}")
         if self.mode in ("greedy", "draft") and self.shapes_canvas:
             raise ValueError(
-                f"a policy, --rule and --width need --mode canvas or blocks, not --mode {self.mode}"
+                f"a policy, a rule and a width need mode canvas or blocks, not {self.mode}"
             )
 
     @property

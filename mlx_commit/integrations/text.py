@@ -4,25 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from jinja2 import TemplateError
 
 from mlx_commit.decoding import Sampling, Stopping, TokenIds
-from mlx_commit.decoding.checks import require_type
+from mlx_commit.decoding.checks import checked_ids, require_type
 from mlx_commit.decoding.settings import MaxRepeats
 from mlx_commit.integrations.detokenizer import TextStream, decode_text
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
-
-__all__ = [
-    "PREFILL_CHUNK",
-    "TextModel",
-    "TextStream",
-    "decode_text",
-    "digit_ids",
-    "end_ids",
-    "judged_at",
-]
 
 PREFILL_CHUNK = 2048
 
@@ -42,6 +32,9 @@ class TextModel:
     tokenizer: Any
     config: dict[str, Any]
 
+    has_canvas_state: ClassVar[bool] = False
+    """Whether a pass on the canvas depends on those before it, so that waiting can pay."""
+
     @property
     def vocab_size(self) -> int:
         return int(self._setting("vocab_size") or self.tokenizer.vocab_size)
@@ -55,6 +48,12 @@ class TextModel:
     def stop_token_ids(self) -> TokenIds:
         named = {"eos_token_id": self.tokenizer.eos_token_ids}
         return tuple(sorted(end_ids(self.config) | end_ids(named)))
+
+    @property
+    def suppress_ids(self) -> TokenIds:
+        """The tokens that the model's generation config bans."""
+        named = checked_ids("suppress_tokens", self.config.get("suppress_tokens") or ())
+        return tuple(token for token in named if token < self.vocab_size)
 
     @property
     def has_chat_template(self) -> bool:
@@ -122,6 +121,11 @@ class TextModel:
         digits, text = digit_ids(self.tokenizer), functools.partial(decode_text, self.tokenizer)
         return Stopping(max_tokens, self.stop_token_ids, max_repeats, digits, text)
 
+    def suppressing(self, sampling: Sampling) -> Sampling:
+        """`sampling`, which also bans the model's `suppress_ids`."""
+        banned = {*self.suppress_ids, *require_type("sampling", sampling, Sampling).suppress_ids}
+        return dataclasses.replace(sampling, suppress_ids=tuple(sorted(banned)))
+
     def mode_for(self, request: Request) -> Mode:
         """The request's mode, or else the one that suits it. Raises if the model lacks it."""
         raise NotImplementedError
@@ -150,7 +154,7 @@ class TextModel:
         try:
             stop_ids = (*stopping.stop_token_ids, *map(self.token_id, request.extra_stops))
         except ValueError as error:
-            raise ValueError(f"--extra-eos-token {error}") from error
+            raise ValueError(f"the extra stop token {error}") from error
         continues = () if self.has_chat_template and request.chat else prompt
         return prompt, dataclasses.replace(stopping, stop_token_ids=stop_ids), continues
 

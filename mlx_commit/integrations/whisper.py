@@ -16,6 +16,7 @@ from mlx_commit import token_stats
 from mlx_commit.decoding import GREEDY, Sampling, Stopping, TokenIds, decode_tokens
 from mlx_commit.decoding.settings import MaxRepeats
 from mlx_commit.integrations.audio import SAMPLE_RATE, Samples, windows
+from mlx_commit.integrations.detokenizer import decode_text
 from mlx_commit.integrations.hub import (
     load_tokenizer,
     loading,
@@ -26,7 +27,7 @@ from mlx_commit.integrations.hub import (
     require_kind,
     tokenizer_folder,
 )
-from mlx_commit.integrations.text import decode_text, digit_ids, end_ids
+from mlx_commit.integrations.text import digit_ids, end_ids
 
 # Whisper invents words for silence. A window below about -70 dB, or too short for a word, never
 # reaches it. Another is dropped when the model both expects no speech and is unsure of its words.

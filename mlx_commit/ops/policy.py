@@ -1,17 +1,14 @@
 """The settings of the failure-budget policy, and their file format."""
 
-import json
 import os
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Any, Self
+
+from mlx_commit.files import read_document, write_document
 
 from .arguments import id_tuple, integer, number
 from .confidence import FUSED_EPS
 from .selection import JUMP_FAILURE_BUDGET
-
-_FILE_VERSION = 1
-_MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -71,42 +68,12 @@ class CommitPolicy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy as versioned JSON."""
-        document = {"version": _FILE_VERSION, **asdict(self)}
+        document = asdict(self)
         if not self.progress_resets_stagnation:  # So that earlier releases still read the file.
             del document["progress_resets_stagnation"]
-        Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        write_document(path, document)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a policy that :meth:`save` wrote. Settings that it omits keep their defaults."""
-        with Path(path).open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-        try:
-            return cls(**_settings_in(content, [field.name for field in fields(cls)]))
-        except (ValueError, OverflowError, RecursionError) as error:
-            raise ValueError(f"Cannot read the policy in {path}: {error}") from None
-
-
-def _settings_in(content: bytes, names: list[str]) -> dict[str, Any]:
-    if len(content) > _MAX_FILE_BYTES:
-        raise ValueError("a policy is a JSON file of at most 1 MiB.")
-    document = json.loads(content, object_pairs_hook=_without_repeats)
-    if not isinstance(document, dict):
-        raise ValueError("it must hold one JSON object.")
-    version = document.pop("version", None)
-    if version not in (None, _FILE_VERSION):
-        raise ValueError(f"its version is {version!r}, and this release reads {_FILE_VERSION}.")
-    if unknown := [key for key in document if key not in names]:
-        raise ValueError(f"unknown key {unknown[0]!r}. The keys are: {', '.join(names)}.")
-    if version is None:
-        raise ValueError(f'it has no version. Add "version": {_FILE_VERSION}.')
-    return document
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    document: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in document:
-            raise ValueError(f"the key {key!r} is given twice.")
-        document[key] = value
-    return document
+        return read_document(path, "policy", [field.name for field in fields(cls)], cls)

@@ -121,3 +121,14 @@ def test_a_long_text_shows_progress(capsys, tmp_path):
     outcome = run(capsys, "fill", "a " * 550 + "[MASK]", *command)
     assert outcome.json()["tokens"] == 1
     assert "filling 1 hole; every pass reads all 553 tokens" in outcome.err
+
+
+def test_line_ends_come_back_as_typed(capsys, tmp_path, monkeypatch):
+    def fill(content):
+        (tmp_path / "input").write_bytes(content)
+        with (tmp_path / "input").open() as stream:
+            monkeypatch.setattr("sys.stdin", stream)
+            return run(capsys, "fill", "-", "--model", save_bert(tmp_path / "bert")).out
+
+    text, _ = fill(b"a [MASK]\nb\n").split("\nstep 1")
+    assert fill(b"a [MASK]\r\nb\r\n").startswith(text.replace("\n", "\r\n") + "\nstep 1")

@@ -105,7 +105,7 @@ def test_ctrl_c_keeps_the_text(generate, monkeypatch):
         (("<5> " * 50,), "has 50 tokens and the model's context holds 48"),
         ((PROMPT, "--max-tokens", "0"), "at least 1"),
         ((PROMPT, "--temp", "-1"), "temperature"),
-        ((PROMPT, "--mode", "draft", "--rule", "factor"), "need --mode canvas"),
+        ((PROMPT, "--mode", "draft", "--rule", "factor"), "need mode canvas"),
         ((PROMPT, "--system-prompt", "Be brief."), "needs a chat template"),
         ((PROMPT, "--system-prompt", "caf\udce9"), "not valid UTF-8"),
         ((PROMPT, "--extra-eos-token", "<5> <6>"), "is 2 tokens"),
@@ -125,13 +125,13 @@ def test_bad_input_is_one_line(llama, capsys, arguments, message):
 def test_a_sliding_cache_gets_drafts_but_no_canvas(capsys, tmp_path):
     command = ("generate", PROMPT, "--model", saved_models.save_sliding_llama(tmp_path), "-m", 4)
     assert run(capsys, *command, "--json").json()["mode"] == "draft"
-    assert "use --mode draft" in run(capsys, *command, "--mode", "canvas").error()
+    assert "use mode draft" in run(capsys, *command, "--mode", "canvas").error()
 
 
 def test_a_recurrent_cache_gets_no_drafts(generate, monkeypatch):
     monkeypatch.setattr("mlx_lm.models.cache.KVCache.is_trimmable", lambda _: False)
     assert generate("--json").json()["mode"] == "greedy"
-    assert "use --mode greedy" in generate("--mode", "draft").error()
+    assert "use mode greedy" in generate("--mode", "draft").error()
 
 
 @pytest.mark.parametrize("mode", ["greedy", "draft", "canvas"])

@@ -61,7 +61,7 @@ def test_a_causal_model_keeps_its_text_under_every_policy(suite, capsys, tmp_pat
     [
         ("-o absent/policy.json", "no folder"),
         ("--plot plot.doc", "image format"),
-        ("-o suite.jsonl", "different files"),
+        ("-o suite.jsonl", "a different file"),
         ("--levels 1", "at least two prompts"),
     ],
 )
@@ -97,12 +97,14 @@ def test_ctrl_c_keeps_the_finished_trials(scripted, capsys, monkeypatch, decodes
 
 
 def test_a_partial_winner_replaces_no_file(scripted, capsys, monkeypatch, tmp_path):
-    (tmp_path / "tuned-policy.json").write_text("earlier")
+    earlier = [tmp_path / "mine.json", tmp_path / "mine.partial.json"]
+    for path in earlier:
+        path.write_text("earlier")
     interrupt_after(12, monkeypatch)
-    outcome = run(capsys, "tune", *scripted, "--trials", 12, "--plot", "plot.svg")
+    outcome = run(capsys, "tune", *scripted, "--trials", 12, "--plot", "a.svg", "-o", "mine.json")
     assert "Partial: interrupted after 1 of" in outcome.out
-    assert (tmp_path / "tuned-policy.json").read_text() == "earlier"
-    assert CommitPolicy.load("tuned-policy.partial.json") != CommitPolicy()
+    assert [path.read_text() for path in earlier] == ["earlier"] * 2
+    assert CommitPolicy.load("mine.partial2.json") != CommitPolicy()
 
 
 def test_the_winner_is_printed_though_it_cannot_be_saved(scripted, capsys, monkeypatch):

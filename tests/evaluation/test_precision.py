@@ -161,7 +161,7 @@ def test_save_and_load(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{", "not a precision plan"),
+        ("{", "Cannot read the precision plan"),
         ("[]", "one JSON object"),
         ('{"version": 2, "nbytes": 1, "bits": {}}', "version is 2"),
         ('{"version": 1, "nbytes": 1, "bits": {}, "bitz": 1}', "unknown key 'bitz'"),

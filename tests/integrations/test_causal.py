@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 from mlx_lm.generate import generate_step
-from mlx_lm.models import cache
+from mlx_lm.models import cache, llama4, mamba
 
 from mlx_commit.decoding import (
     PromptLookup,
@@ -121,15 +121,57 @@ def test_queueing_ahead_changes_no_token_and_leaves_the_model_usable(tiny, windo
     assert run(model, Stopping(16)) == expected
 
 
-def test_a_subclass_still_gets_tuples(tiny):
-    class Own(CachedModel):
-        def __call__(self, token_ids, count):
-            kinds.add(type(token_ids))
-            return super().__call__(token_ids, count)
+LLAMA4 = {
+    "model_type": "llama4_text",
+    "attention_bias": False,
+    "attention_chunk_size": 8,
+    "head_dim": 16,
+    "hidden_size": 32,
+    "interleave_moe_layer_step": 8,
+    "intermediate_size": 32,
+    "intermediate_size_mlp": 32,
+    "max_position_embeddings": 64,
+    "num_attention_heads": 2,
+    "num_experts_per_tok": 1,
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 2,
+    "num_local_experts": 2,
+    "rms_norm_eps": 1e-5,
+    "rope_scaling": None,
+    "rope_theta": 1e4,
+    "use_qk_norm": True,
+    "vocab_size": 64,
+}
 
-    kinds = set()
-    decode_tokens(Own(tiny.module), PROMPT, Stopping(3)).finish()
-    assert kinds == {tuple}
+
+def module_with(kind, folder):
+    mx.random.seed(0)
+    if kind == "chunked":
+        return llama4.Model(llama4.ModelArgs(LLAMA4, "llama4"))
+    if kind == "recurrent":
+        return mamba.Model(mamba.ModelArgs("mamba", 64, 16, 32, 4, 2, 3, False, True, 2))
+    new_layer = {
+        "plain": cache.KVCache,
+        "concatenating": cache.ConcatenateKVCache,
+        "quantised": lambda: cache.QuantizedKVCache(32, 8),
+        "sliding": lambda: cache.RotatingKVCache(8),
+        "list": lambda: cache.CacheList(cache.RotatingKVCache(8)),
+    }[kind]
+    return Fed(load_causal(save_llama(folder, head_dim=32)).module, [], new_layer)
+
+
+@pytest.mark.parametrize(
+    "kind", ["plain", "concatenating", "quantised", "sliding", "list", "chunked", "recurrent"]
+)
+def test_a_used_model_answers_as_a_new_one_with_every_kind_of_cache(tmp_path, kind):
+    module, text = module_with(kind, tmp_path), [7 * n % 60 for n in range(24)]
+    # Back within a window, to the start of a chunk, and behind what a chunked cache has dropped.
+    for seen, kept in [(6, 3), (20, 16), (24, 15), (24, 10)]:
+        model, token_ids = CachedModel(module), text[:seen]
+        model(token_ids, 1)
+        token_ids[kept:] = [61]  # the same list, which the model must not have held on to
+        logits = model(token_ids, 1)
+        assert mx.allclose(logits, CachedModel(module)(token_ids, 1), atol=1e-4), (seen, kept)
 
 
 def test_the_context_limits_the_prompt_and_the_answer(tiny):

@@ -10,7 +10,9 @@ from huggingface_hub.utils import filter_repo_objects
 from mlx_commit.evaluation.checkpoint import read_headers, read_tensors
 from mlx_commit.integrations import hub
 from mlx_commit.integrations.causal import load_causal
+from mlx_commit.integrations.families import load_language_model
 from mlx_commit.integrations.masked import load_masked
+from mlx_commit.integrations.request import Request
 from mlx_commit.integrations.whisper import load_whisper
 from tests.cli.running import run
 from tests.integrations.saved_models import save_bert, save_diffusion_gemma, save_llama
@@ -115,6 +117,30 @@ def test_macos_side_files_and_a_stale_index_change_nothing(tmp_path, capsys, sav
         path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7" * 9)
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "a.safetensors"}}')
     assert run(capsys, *arguments).json()["text"] == expected
+
+
+@pytest.mark.parametrize(
+    ("save", "mode"),
+    [
+        (save_llama, "draft"),
+        (save_llama, "canvas"),
+        (save_diffusion_gemma, "blocks"),
+        (save_diffusion_gemma, "canvas"),
+        (save_bert, "canvas"),
+    ],
+)
+def test_every_family_honours_suppress_tokens(tmp_path, save, mode):
+    def tokens():
+        decoding = (
+            load_language_model(tmp_path).start(Request("<5> a", mode, max_tokens=4)).decoding
+        )
+        return decoding.finish().result.token_ids
+
+    save(tmp_path)
+    banned = tokens()
+    settings = {"suppress_tokens": [*banned, 10**6]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    assert set(tokens()).isdisjoint(banned)
 
 
 @pytest.fixture

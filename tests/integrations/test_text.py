@@ -4,7 +4,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from mlx_commit.integrations.text import TextModel, TextStream, decode_text
+from mlx_commit.integrations.detokenizer import TextStream, decode_text
+from mlx_commit.integrations.text import TextModel
 from tests.integrations import tiny_models, tokenizer_kinds
 
 

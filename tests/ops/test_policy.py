@@ -95,7 +95,6 @@ def test_a_file_as_an_editor_saves_it(path, encoding):
         (b"", "line 1"),
         (b"\xff\x00\x80", "decode"),
         (b"[" * 100_000, "recursion|Stack overflow"),
-        (b" " * (2**20 + 1), "1 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
