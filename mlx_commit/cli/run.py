@@ -77,7 +77,7 @@ def _command(name: str, arguments: list[str]) -> tuple[metadata.EntryPoint, list
 
 def _summary(host: str, applied: "Patch", self_conditioning: str) -> str:
     from mlx_commit.integrations.patching.parts import PARTS
-    from mlx_commit.integrations.patching.serving import is_fused
+    from mlx_commit.integrations.patching.payoff import is_fused
 
     release = f"{host.replace('_', '-')} {metadata.version(host)}"
     if not is_fused():

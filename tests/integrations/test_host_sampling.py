@@ -15,7 +15,7 @@ from mlx_vlm.speculative.drafters import qwen3_dflash
 
 from mlx_commit import patch
 from mlx_commit.benchmark import batches
-from mlx_commit.integrations.patching import serving
+from mlx_commit.integrations.patching import payoff
 from tests.conformance import backends
 from tests.integrations import saved_models, tiny_models
 from tests.integrations.comparison import DRAWS, assert_same_distribution
@@ -126,7 +126,7 @@ def test_an_argmax_is_ours_on_a_cpu_and_the_hosts_on_a_gpu(dtype, backend, monke
     expected = [call().tolist() for call in calls]
     with patched(backend, LM, VLM, "nemotron_labs_diffusion") as launches:
         for name in ("cpu", "metal"):
-            monkeypatch.setattr(serving, "active_backend", partial(str, name))
+            monkeypatch.setattr(payoff, "active_backend", partial(str, name))
             for call, ids in zip(calls, expected, strict=True):
                 launches.clear()
                 assert call().tolist() == ids

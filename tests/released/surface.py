@@ -33,7 +33,7 @@ MODULES = [
     *(f"mlx_commit.{name}" for name in ("compat.mk1", "decoding", "evaluation")),
     *(
         f"mlx_commit.integrations.{name}"
-        for name in ("causal", "diffusion_gemma", "lm_sampler", "masked", "vlm_patch", "whisper")
+        for name in ("causal", "diffusion_gemma", "lm_sampler", "masked", "whisper")
     ),
 ]
 # Their keys are tensors, or facts of one machine.

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_commit import EntropyBound, Proposal, Threshold, TokenStats, token_stats
 from mlx_commit.integrations.patching import probes
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import beats_a_reduction
+from mlx_commit.integrations.patching.payoff import beats_a_reduction
 from mlx_commit.integrations.patching.vlm_sampling import LOWEST_TEMPERATURE
 
 

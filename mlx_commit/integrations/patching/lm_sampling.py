@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_commit import token_stats
 from mlx_commit.integrations.patching import probes, sampling
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import beats_a_reduction, can_read
+from mlx_commit.integrations.patching.payoff import beats_a_reduction, can_read
 
 # On fewer logits, MLX's argmax is done before our op has been set up.
 _FEWEST_GREEDY_LOGITS = 1 << 16

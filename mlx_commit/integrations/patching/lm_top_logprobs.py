@@ -10,8 +10,8 @@ import mlx.core as mx
 from mlx_commit import top_tokens
 from mlx_commit.integrations.patching import probes
 from mlx_commit.integrations.patching.hook import Function, Hook
+from mlx_commit.integrations.patching.payoff import can_read
 from mlx_commit.integrations.patching.sampling import MOST_TOP_TOKENS
-from mlx_commit.integrations.patching.serving import can_read
 
 
 def format_top_logprobs(logprobs: mx.array, top_n: int, tokenizer: Any) -> Any:

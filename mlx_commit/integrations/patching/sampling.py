@@ -13,7 +13,7 @@ from mlx_commit import token_stats, top_tokens
 from mlx_commit.integrations.lm_sampler import lowest_kept
 from mlx_commit.integrations.patching import probes
 from mlx_commit.integrations.patching.hook import Function
-from mlx_commit.integrations.patching.serving import can_read
+from mlx_commit.integrations.patching.payoff import can_read
 
 MOST_TOP_TOKENS = 256  # Beyond this, `top_tokens` is not fused.
 

@@ -11,7 +11,7 @@ from mlx_commit.contract.capping import CAP_LOGITS
 from mlx_commit.contract.settings import Cap
 from mlx_commit.integrations.patching import probes
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import beats_a_reduction
+from mlx_commit.integrations.patching.payoff import beats_a_reduction
 
 
 class _WithOurSoftcap:

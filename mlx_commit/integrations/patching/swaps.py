@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import is_fused
+from mlx_commit.integrations.patching.payoff import is_fused
 
 
 class _Swap:

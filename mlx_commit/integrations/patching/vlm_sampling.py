@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_commit import token_stats
 from mlx_commit.integrations.patching import probes, sampling
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.serving import (
+from mlx_commit.integrations.patching.payoff import (
     beats_a_reduction,
     can_read,
     is_fused_under_vmap,
