@@ -1,4 +1,4 @@
-"""Holds a fused kernel to the fallback, run on the CPU, on the probes that it declares."""
+"""Holds a fused kernel to another backend's answers, on the probes that it declares."""
 
 from collections.abc import Callable, Iterator
 from ctypes import Structure
@@ -10,10 +10,14 @@ import mlx.core as mx
 from ..contract import KERNELS
 from ..contract.schema import Kernel, Mismatch, Operand, Operands, Output, Probe, Results
 from . import fallback
+from .cpu import CpuBackend
 from .protocol import Backend
-from .streams import on_stream
 
 Launch: TypeAlias = Callable[[Operands, Structure], Results | None]
+# What a probe must give. It also takes what the kernel gave, for the tokens that were drawn.
+Answer: TypeAlias = Callable[[Kernel, Operands, Structure, Results], Results]
+
+_CPU = CpuBackend(lazy=False)
 
 
 class Variant(NamedTuple):
@@ -73,7 +77,22 @@ def check_backend(backend: Backend) -> dict[str, str | None]:
     }
 
 
-def find_fault(launch: Launch, variant: Variant) -> str | None:
+def pure_answer(kernel: Kernel, operands: Operands, settings: Structure, found: Results) -> Results:
+    return fallback.launch(kernel, operands, settings, chosen=found if kernel.draws else None)
+
+
+def native_answer(
+    kernel: Kernel, operands: Operands, settings: Structure, found: Results
+) -> Results:
+    """From the SIMD kernels where they can say, since pure MLX would run on the GPU under test."""
+    if _CPU.unavailable() or (kernel.draws and not kernel.describing):
+        return pure_answer(kernel, operands, settings, found)
+    if kernel.describing:
+        operands = kernel.describing(operands, found)
+    return kernel.Results._make(_CPU.compute(kernel, operands, settings, mx.cpu))
+
+
+def find_fault(launch: Launch, variant: Variant, answer: Answer = pure_answer) -> str | None:
     """What is wrong with a variant, or None. It leaves the random state alone."""
     try:
         calls = list(probes(variant))
@@ -86,8 +105,8 @@ def find_fault(launch: Launch, variant: Variant) -> str | None:
             if found is None:
                 raise Mismatch("the backend left the call to the fallback.")
             mx.eval(found)
-            with on_stream(mx.cpu):
-                _check(variant.kernel, operands, settings, found)
+            wanted = answer(variant.kernel, operands, settings, found)
+            _check(variant.kernel, operands, found, wanted)
     except Mismatch as mismatch:
         return str(mismatch)
     except Exception as error:  # A GPU compiler's errors have no type of their own.
@@ -95,8 +114,7 @@ def find_fault(launch: Launch, variant: Variant) -> str | None:
     return None
 
 
-def _check(kernel: Kernel, operands: Operands, settings: Structure, found: Results) -> None:
-    wanted = fallback.launch(kernel, operands, settings, chosen=found if kernel.draws else None)
+def _check(kernel: Kernel, operands: Operands, found: Results, wanted: Results) -> None:
     if kernel.observe:
         found, wanted = kernel.observe(operands, found), kernel.observe(operands, wanted)
     for output, ours, theirs in zip(kernel.outputs, found, wanted, strict=True):
@@ -108,16 +126,17 @@ def _compare(output: Output, found: mx.array, wanted: mx.array) -> None:
         raise Mismatch(
             f"{output.name} is {found.dtype} {found.shape}, not {wanted.dtype} {wanted.shape}."
         )
-    found, wanted = found.flatten(), wanted.flatten()
-    if mx.issubdtype(wanted.dtype, mx.floating):
-        tolerance = output.tolerance + mx.finfo(wanted.dtype).eps / 2
-        floats = found.astype(mx.float32), wanted.astype(mx.float32)
-        agrees = mx.isclose(*floats, rtol=0, atol=tolerance, equal_nan=True)
+    is_float = mx.issubdtype(wanted.dtype, mx.floating)
+    tolerance = output.tolerance + mx.finfo(wanted.dtype).eps / 2 if is_float else 0
+    found, wanted = (mx.flatten(x, stream=mx.cpu) for x in (found, wanted))
+    if is_float:
+        found, wanted = (x.astype(mx.float32, stream=mx.cpu) for x in (found, wanted))
+        agrees = mx.isclose(found, wanted, rtol=0, atol=tolerance, equal_nan=True, stream=mx.cpu)
     else:
-        agrees = mx.equal(found, wanted)
-    if not agrees.all():
-        index = mx.argmin(agrees)
+        agrees = mx.equal(found, wanted, stream=mx.cpu)
+    if not agrees.all(stream=mx.cpu):
+        index = mx.argmin(agrees, stream=mx.cpu)
         raise Mismatch(
             f"element {index.item()} of {output.name} is {found[index].item()}, "
-            f"where pure MLX gives {wanted[index].item()}."
+            f"where it should be {wanted[index].item()}."
         )

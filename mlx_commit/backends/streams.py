@@ -1,6 +1,5 @@
 """Building plain MLX ops on a given stream."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -9,18 +8,21 @@ import mlx.core as mx
 
 StreamOrDevice: TypeAlias = "mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None"
 
-_switching = threading.RLock()
-
 
 @contextmanager
 def on_stream(stream: StreamOrDevice) -> Iterator[None]:
-    """``mx.stream``, one thread at a time.
+    """Make `stream` this thread's default for its device.
 
-    MLX has one default device for all threads. If two switched it at once, the later one would
-    put back the other's device, and leave it the default for good.
+    ``mx.stream`` would also change the default device, which all threads share. So an op that
+    cannot be given a stream, such as ``a + b``, stays on the default device. MLX has no other way
+    to make a `ThreadLocalStream` the default, so that changes nothing here.
     """
-    if stream is None:
+    if not isinstance(stream, mx.Stream):
         yield
         return
-    with _switching, mx.stream(stream):
+    outer = mx.default_stream(stream.device)
+    mx.set_default_stream(stream)
+    try:
         yield
+    finally:
+        mx.set_default_stream(outer)

@@ -295,6 +295,11 @@ def _sound_draws(operands: Operands, found: Results) -> Results:
     )
 
 
+def _with_drawn_ids(given: Operands, found: Results) -> Operands:
+    draws = given.keys is not None and given.token_ids is None
+    return given._replace(token_ids=found.sampled_ids) if draws else given
+
+
 def _likely_ids() -> list[Any]:
     return in_pairs([vocabulary().likely[row][row] for row in range(ROWS)])
 
@@ -329,6 +334,7 @@ TOKEN_STATS = Kernel(
     ),
     observe=_sound_draws,
     draws=True,
+    describing=_with_drawn_ids,
     differentiable=True,
 )
 

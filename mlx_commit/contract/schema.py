@@ -155,6 +155,7 @@ class Kernel:
             of them as they are. It may raise `Mismatch`.
         draws: Each backend draws in its own way, so the fallback is asked only to describe the
             tokens that the fused kernel drew.
+        describing: Gives the operands with which any backend describes those tokens.
     """
 
     name: str
@@ -165,6 +166,7 @@ class Kernel:
     probes: tuple[Probe, ...] = ()
     observe: Callable[[Operands, Results], Results] | None = None
     draws: bool = False
+    describing: Callable[[Operands, Results], Operands] | None = None
     differentiable: bool = False
 
     def present(self, operands: Operands) -> list[tuple[Operand, Any]]:

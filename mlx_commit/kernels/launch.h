@@ -1,5 +1,5 @@
 // What every kernel is told about its launch. backends/gpu/plans.py writes it as words: a Launch,
-// a Binding for each input and each output, and the record of settings.
+// and a Binding for each input and each output. The record of settings is an input of its own.
 
 #include "numbers.h"
 
@@ -19,12 +19,8 @@ MC_FUNCTION Record read_record(const MC_IN_DEVICE uint* words) {
   return *reinterpret_cast<const MC_IN_DEVICE Record*>(words);
 }
 
-MC_FUNCTION const MC_IN_DEVICE uint* record_after(const MC_IN_DEVICE uint* words, int bindings) {
-  return words + (sizeof(Launch) + bindings * sizeof(Binding)) / sizeof(uint);
-}
-
 MC_FUNCTION Binding binding(const MC_IN_DEVICE uint* words, int slot) {
-  return read_record<Binding>(record_after(words, slot));
+  return read_record<Binding>(words + (sizeof(Launch) + slot * sizeof(Binding)) / sizeof(uint));
 }
 
 // A thread's place. A row has one or more whole threadgroups, each of whole simdgroups.

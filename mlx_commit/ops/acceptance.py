@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 from typing import NamedTuple, Self, TypeAlias
 
 import mlx.core as mx
@@ -68,7 +67,7 @@ class AcceptanceRule:
             candidates = mx.ones(shape, mx.bool_) if candidates is None else candidates
             accepted = self.accept(proposal, candidates.astype(mx.bool_))
             require_shape(_name(self), "the mask that the rule returned", accepted, shape)
-            return mx.logical_and(accepted, candidates)
+            return mx.logical_and(accepted, candidates, stream=stream)
 
     def __or__(self, other: RuleFunction) -> "AcceptanceRule":
         return _Combination(mx.logical_or, (self, as_rule(other)))
@@ -138,8 +137,8 @@ class _Function(AcceptanceRule):
 
 @dataclass(frozen=True)
 class _Combination(AcceptanceRule):
-    combine: Callable[[mx.array, mx.array], mx.array]
-    rules: tuple[AcceptanceRule, ...]
+    combine: Callable[..., mx.array]
+    rules: tuple[AcceptanceRule, AcceptanceRule]
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -149,7 +148,18 @@ class _Combination(AcceptanceRule):
         return any(rule.may_read(field) for rule in self.rules)
 
     def accept(self, proposal: Proposal, candidates: mx.array) -> mx.array:
-        return reduce(self.combine, (rule(proposal, candidates) for rule in self.rules))
+        return self(proposal, candidates)
+
+    def __call__(
+        self,
+        proposal: Proposal | TokenStats,
+        candidates: mx.array | None = None,
+        *,
+        stream: StreamOrDevice = None,
+    ) -> mx.array:
+        proposal, _ = checked_proposal(self, proposal, candidates)
+        where = {} if stream is None else {"stream": stream}
+        return self.combine(*(rule(proposal, candidates, **where) for rule in self.rules), **where)
 
     def __repr__(self) -> str:
         sign = " | " if self.combine is mx.logical_or else " & "

@@ -44,7 +44,7 @@ def head_stats(
     """
     if not isinstance(hidden, mx.array) or hidden.ndim == 0:
         raise ValueError(f"[{_OP}] hidden must be an mx.array [..., dim], not {describe(hidden)}.")
-    project, shape = _projection(head, hidden), hidden.shape[:-1]
+    project, shape = _projection(head, hidden, stream), hidden.shape[:-1]
     with on_stream(stream):
         # Lazy, and unless it is small, only ever asked for its shape.
         logits = project(hidden)
@@ -58,17 +58,19 @@ def head_stats(
     with on_stream(stream):
         hidden = hidden.reshape(batch, length, -1)
         for rows, columns in _chunks(batch, length):
-            states = _after(pieces[-1], hidden[rows, columns]) if pieces else hidden[rows, columns]
-            logits = project(states)
+            states = hidden[rows, columns]
+            logits = project(_after(pieces[-1], states, stream) if pieces else states)
             part = _part(source, draw, rows, columns, length)
             pieces.append(statistics(_OP, logits, part[0].changed(logits=logits), part[1], group))
         fields = zip(*pieces, strict=True)
         return TokenStats(*(mx.concatenate(list(x), axis=None).reshape(shape) for x in fields))
 
 
-def _projection(head: Any, hidden: mx.array) -> Callable[[mx.array], mx.array]:
+def _projection(
+    head: Any, hidden: mx.array, stream: StreamOrDevice
+) -> Callable[[mx.array], mx.array]:
     if isinstance(head, mx.array) and head.ndim == 2 and head.shape[1] == hidden.shape[-1]:
-        return lambda states: states @ head.T
+        return lambda states: mx.matmul(states, head.transpose(stream=stream), stream=stream)
     if not callable(head):
         raise ValueError(
             f"[{_OP}] head must be an array [vocab, {hidden.shape[-1]}], or an MLX embedding or "
@@ -87,10 +89,10 @@ def _chunks(batch: int, length: int) -> Iterator[tuple[slice, slice]]:
             yield slice(row, row + rows), slice(column, column + columns)
 
 
-def _after(earlier: TokenStats, states: mx.array) -> mx.array:
+def _after(earlier: TokenStats, states: mx.array, stream: StreamOrDevice) -> mx.array:
     """The same states, which MLX cannot have until it is done with the earlier chunk's logits."""
     done = mx.stop_gradient(earlier.greedy_ids[0, 0])
-    if active_backend() == "cpu":
+    if active_backend(stream) == "cpu":
         done = after_queued_work(done)
     return mx.where(done >= 0, states, 0)
 

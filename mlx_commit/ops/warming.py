@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backends.streams import StreamOrDevice, on_stream
+from ..backends.streams import StreamOrDevice
 from .acceptance import Proposal
 from .drafts import verify_drafts
 from .embedding import expected_embedding
@@ -39,44 +39,49 @@ def warm_up(
         id_dtype: The type of the arrays of token ids that will be passed, such as ``recent_ids``.
         table: The table that "expected_embedding" will read.
     """
-    with on_stream(stream):
-        vocab = 16 if table is None else len(getattr(table, "weight", table))
-        logits, ids = mx.zeros((1, 2, vocab), dtype), mx.zeros((1, 2), id_dtype)
-        key = mx.random.key(0)
+    vocab = 16 if table is None else len(getattr(table, "weight", table))
+    logits, ids = mx.zeros((1, 2, vocab), dtype), mx.zeros((1, 2), id_dtype)
+    key = mx.random.key(0)
 
-        def stats() -> Any:
-            return token_stats(logits, key=key)
+    def stats() -> Any:
+        return token_stats(logits, key=key, stream=stream)
 
-        def rules() -> list[mx.array]:
-            proposal = Proposal.from_stats(stats(), draft_ids=ids)
-            return [rule(proposal) for rule in (Threshold(), TopK(1), DraftMatch())]
+    def rules() -> list[mx.array]:
+        proposal = Proposal.from_stats(stats(), draft_ids=ids)
+        return [rule(proposal, stream=stream) for rule in (Threshold(), TopK(1), DraftMatch())]
 
-        def embeddings() -> list[mx.array]:
-            # The product of the exact form is MLX's own, and is not worth running.
-            exact = token_probabilities(logits, dtype=Table.of("warm_up", table, vocab).dtype)
-            return [exact, expected_embedding(logits, table, resolution=1)]
+    def embeddings() -> list[mx.array]:
+        # The product of the exact form is MLX's own, and is not worth running.
+        rounded = Table.of("warm_up", table, vocab).dtype
+        exact = token_probabilities(logits, dtype=rounded, stream=stream)
+        return [exact, expected_embedding(logits, table, resolution=1, stream=stream)]
 
-        calls: dict[str, Callable[[], Any]] = {
-            "token_stats": lambda: [stats(), token_stats(logits, token_ids=ids)],
-            "top_tokens": lambda: top_tokens(logits, 1),
-            "token_logprobs": lambda: token_logprobs(logits, ids),
-            "token_probabilities": lambda: [
-                token_probabilities(logits, dtype=output) for output in {dtype, mx.float32}
-            ],
-            "top_two_margin": lambda: top_two_margin(logits),
-            "expected_embedding": embeddings,
-            "verify_drafts": lambda: verify_drafts(logits, ids[:, :1], logits[:, :1], key=key),
-            "commit_step": lambda: commit_step(stats(), CommitState.initial(1, 2), CommitPolicy()),
-            "rules": rules,
-        }
-        calls["head_stats"] = calls["token_stats"]
-        for name in ops:
-            if name not in calls:
-                raise ValueError(f"[warm_up] Unknown op {name!r}. Name any of: {', '.join(calls)}.")
-        mx.eval([calls[name]() for name in ops or _SAMPLING])
-        # A list from Python is int32, so each kind of list may come in either type.
-        lists = [ids.astype(kind) for kind in dict.fromkeys([mx.int32, id_dtype])]
-        for recent, suppressed, biased in product(lists, repeat=3):
-            edits: Options = {"recent_ids": recent, "suppress_ids": suppressed}
-            edits |= {"logit_bias": (biased, ids), "presence_penalty": 1.0, "top_k": 1}
-            mx.eval(token_stats(logits, key=key, **edits))
+    calls: dict[str, Callable[[], Any]] = {
+        "token_stats": lambda: [stats(), token_stats(logits, token_ids=ids, stream=stream)],
+        "top_tokens": lambda: top_tokens(logits, 1, stream=stream),
+        "token_logprobs": lambda: token_logprobs(logits, ids, stream=stream),
+        "token_probabilities": lambda: [
+            token_probabilities(logits, dtype=output, stream=stream)
+            for output in {dtype, mx.float32}
+        ],
+        "top_two_margin": lambda: top_two_margin(logits, stream=stream),
+        "expected_embedding": embeddings,
+        "verify_drafts": lambda: verify_drafts(
+            logits, ids[:, :1], logits[:, :1], key=key, stream=stream
+        ),
+        "commit_step": lambda: commit_step(
+            stats(), CommitState.initial(1, 2), CommitPolicy(), stream=stream
+        ),
+        "rules": rules,
+    }
+    calls["head_stats"] = calls["token_stats"]
+    for name in ops:
+        if name not in calls:
+            raise ValueError(f"[warm_up] Unknown op {name!r}. Name any of: {', '.join(calls)}.")
+    mx.eval([calls[name]() for name in ops or _SAMPLING])
+    # A list from Python is int32, so each kind of list may come in either type.
+    lists = [ids.astype(kind) for kind in dict.fromkeys([mx.int32, id_dtype])]
+    for recent, suppressed, biased in product(lists, repeat=3):
+        edits: Options = {"recent_ids": recent, "suppress_ids": suppressed}
+        edits |= {"logit_bias": (biased, ids), "presence_penalty": 1.0, "top_k": 1}
+        mx.eval(token_stats(logits, key=key, stream=stream, **edits))

@@ -5,6 +5,7 @@ import functools
 import mmap
 import platform
 import re
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import pytest
 
+from tests.metal_sim.toolchain import build, cached, clang, require_simulator
 from tests.requirements import missing
 
 # MLX's CUDA wheel would overwrite its CPU wheel, so beside that one it has a folder of its own.
@@ -27,8 +29,11 @@ _HEADERS = {
     "complex.cuh": b"using complex64_t = ",
     "config.h": b"#define MAX_NDIM",
 }
-_TYPES = {mx.bool_: "bool", mx.float16: "__half", mx.bfloat16: "__nv_bfloat16", mx.float32: "float"}
-_DESCRIPTIONS = {"shape": "Shape", "strides": "Strides", "ndim": "int"}
+# What MLX's library needs in order to load. Writing a kernel's source calls none of them.
+_UNUSED_LIBRARIES = (
+    *("libcuda.so.1", "libcublasLt.so.13", "libcudnn.so.9"),
+    *("libcufft.so.12", "libcusolver.so.12", "libnccl.so.2"),
+)
 
 
 class CompileError(Exception):
@@ -76,26 +81,39 @@ def _mlx_headers():
     return headers
 
 
-def wrap(name, inputs, outputs, source, header):
-    """What MLX makes of a kernel. `inputs` and `outputs` map names to dtypes."""
-
-    def pointer(dtype):
-        return _TYPES.get(dtype) or str(dtype).removeprefix("mlx.core.") + "_t"
-
-    parameters = []
-    for array, dtype in inputs.items():
-        parameters.append(f"const {pointer(dtype)}* {array}")
-        parameters += [
-            f"const __grid_constant__ {kind} {array}_{suffix}"
-            for suffix, kind in _DESCRIPTIONS.items()
-            if f"{array}_{suffix}" in source
-        ]
-    parameters += [f"{pointer(dtype)}* {array}" for array, dtype in outputs.items()]
-    return (
-        '#include "mlx/backend/cuda/device/utils.cuh"\n#include <cooperative_groups.h>\n'
-        f"{header}namespace mlx::core::cu {{\nnamespace cg = cooperative_groups;\n"
-        f"__global__ void custom_kernel_{name}({', '.join(parameters)}) {{\n{source}\n}}\n}}\n"
+@functools.cache
+def _wrapper():
+    """`wrapper.cpp` linked with MLX's CUDA build, and a folder of empty libraries for it."""
+    mlx, source = _wheels() / "mlx", Path(__file__).with_name("wrapper.cpp")
+    program = build(
+        "wrapper",
+        *("-std=c++20", "-isystem", mlx / "include", "-xc++", "-", f"-L{mlx / 'lib'}", "-lmlx"),
+        *(f"-Wl,-rpath,{mlx / 'lib'}", "-Wl,--allow-shlib-undefined"),
+        source=source.read_text(),
     )
+
+    def make(folder):
+        folder.mkdir(exist_ok=True)
+        for name in _UNUSED_LIBRARIES:
+            clang("-shared", "-xc", "-", "-o", folder / name)
+
+    return program, cached("empty-libraries", _UNUSED_LIBRARIES, make)
+
+
+def wrap(name, inputs, outputs, source, header):
+    """What MLX's CUDA build makes of a kernel. `inputs` and `outputs` map names to dtypes."""
+    require_simulator()  # for its compiler
+    program, libraries = _wrapper()
+    arrays = [
+        word
+        for side, types in (("in", inputs), ("out", outputs))
+        for array, dtype in types.items()
+        for word in (side, array, str(dtype).removeprefix("mlx.core."))
+    ]
+    command, environment = [program, name, header, source, *arrays], {"LD_LIBRARY_PATH": libraries}
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True
+    ).stdout
 
 
 def compile_source(source, architecture="sm_90a"):

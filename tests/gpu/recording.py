@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_commit.backends.gpu.plans import Target, make_plan
+from mlx_commit.backends.gpu.plans import Target, make_plan, stages_of
 from mlx_commit.backends.selfcheck import probes, usual_variant, variant_of
 
 
@@ -35,7 +35,9 @@ def launches(dialect, kernel, arrays, settings, group_size=256):
 
     recorder = dataclasses.replace(dialect, make_kernel=make_kernel)
     variant = variant_of(kernel, arrays, settings)
-    make_plan(Target(recorder, group_size, mx.cpu), variant, arrays, settings)(arrays)
+    stages = stages_of(kernel, arrays, settings)
+    plan = make_plan(Target(recorder, group_size, mx.cpu), variant, arrays, stages)
+    plan(arrays, mx.zeros(8, mx.uint32))
     return recorded
 
 

@@ -1,16 +1,19 @@
 """CUDA, without a GPU: every kernel compiles, and the hot one compiles to what it should."""
 
 import re
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_commit.backends import selfcheck
 from mlx_commit.backends.gpu import CUDA
 from mlx_commit.backends.gpu.sources import KERNEL_FOLDER
 from mlx_commit.contract import KERNELS
 from tests.gpu import nvrtc
 from tests.gpu.recording import launches, retyped_probes
+from tests.gpu.simulated import simulated_backend
 from tests.metal_sim import require_simulator
 from tests.metal_sim.small_kernels import launch
 
@@ -66,6 +69,29 @@ def test_the_logits_are_read_with_wide_loads_and_few_special_functions(architect
     assert all(64 <= x.count("ex2.approx") <= 66 for x in entries)
     if architecture == "sm_90a":  # Two blocks of 256 threads fit a multiprocessor.
         assert max(map(int, re.findall(r"Used (\d+) registers", compiled.log))) <= 128
+
+
+@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
+def test_no_kernel_object_is_called_with_two_sets_of_types(kernel):
+    """MLX keeps the source that it wrote for an object's first call, pointer types included."""
+    seen = []
+
+    def make_kernel(**_):
+        seen.append(types := set())
+
+        def call(*, inputs, output_shapes, output_dtypes, **_):
+            types.add((*(x.dtype for x in inputs), *output_dtypes))
+            return list(map(mx.zeros, output_shapes, output_dtypes))
+
+        return call
+
+    backend = simulated_backend(make_kernel, CUDA)
+    with mock.patch.object(selfcheck, "find_fault", return_value=None):
+        for pair in TYPES:
+            for operands, settings in retyped_probes(kernel, *pair):
+                assert backend.launch(kernel, operands, settings, mx.cpu, True)
+    assert len(seen) >= len(TYPES)
+    assert all(len(types) == 1 for types in seen)
 
 
 def test_a_compile_error_is_reported():

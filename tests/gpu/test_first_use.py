@@ -78,7 +78,7 @@ def test_a_sound_kernel_is_checked_once_and_then_serves(use):
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 @pytest.mark.parametrize(
     ("edit", "cause"),
-    [(WRONG_ANSWER, "where pure MLX gives"), (COMPILE_ERROR, "no member named 'power'")],
+    [(WRONG_ANSWER, "where it should be"), (COMPILE_ERROR, "no member named 'power'")],
     ids=["wrong answer", "compile error"],
 )
 def test_a_broken_kernel_warns_once_and_the_fallback_serves(use, edit, cause):

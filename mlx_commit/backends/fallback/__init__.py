@@ -1,8 +1,8 @@
 """Every kernel in pure MLX: the definition that the fused backends are held to.
 
 A kernel is the function of its name. It takes the operands and the settings, and returns its one
-output, or a dict of them. If a fused kernel may choose other tokens than the fallback would, a
-function `NAME_with` takes that kernel's results too, and describes the tokens in those.
+output, or a dict of them. If a fused kernel may choose other tokens than the fallback would, and no
+operand can name them, a function `NAME_with` takes that kernel's results too, and describes those.
 """
 
 from collections.abc import Callable
@@ -35,6 +35,8 @@ def launch(
             return kernel.Results._make(
                 mx.zeros(*spec) for spec in kernel.layout(operands, settings)
             )
+        if chosen is not None and kernel.describing:
+            operands = kernel.describing(operands, chosen)
         arguments = operands, resolved(kernel, operands, settings)
         if chosen is not None and (describe := _FUNCTIONS.get(f"{kernel.name}_with")):
             outputs = describe(*arguments, chosen)

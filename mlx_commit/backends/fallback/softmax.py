@@ -4,7 +4,7 @@ import math
 
 import mlx.core as mx
 
-from ...contract.schema import Operands, Results
+from ...contract.schema import Operands
 from ...contract.settings import LOGIT_TYPES
 from .by_row import Settings, varies
 from .scores import FAN_IN, Softmax, capped, in_blocks, total
@@ -75,12 +75,6 @@ def token_stats(given: Operands, settings: Settings) -> dict[str, mx.array]:
         "peak": row.peak,
     }
     return {name: x.reshape(row.shape) for name, x in outputs.items()}
-
-
-def token_stats_with(given: Operands, settings: Settings, chosen: Results) -> dict[str, mx.array]:
-    if given.keys is not None and given.token_ids is None:
-        given = given._replace(token_ids=chosen.sampled_ids)
-    return token_stats(given, settings)
 
 
 def token_probabilities(given: Operands, settings: Settings) -> mx.array:

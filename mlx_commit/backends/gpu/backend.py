@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import Structure
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -15,15 +15,29 @@ from ...contract.schema import Kernel, Operands, Results
 from .. import fallback, selfcheck, transforms
 from ..selfcheck import Variant, variant_of
 from ..signatures import signature, specs
-from ..streams import StreamOrDevice
+from ..streams import StreamOrDevice, on_stream
 from .dialects import Dialect
-from .plans import Target, is_supported, make_plan
+from .plans import Stage, Target, as_words, is_supported, make_plan, stages_of
 
 THREADGROUP_SIZES = (64, 128, 256)
 
 Arrays: TypeAlias = Sequence[mx.array]
 # From the operands that are present to the outputs.
-Launcher: TypeAlias = Callable[[Arrays], Arrays]
+Launcher: TypeAlias = Callable[..., Arrays]
+
+
+class _Compiled(threading.local):
+    """``mx.compile``, once for each thread.
+
+    MLX keeps traces by thread and by the function's address, and drops them on one thread only.
+    One that is left behind may serve a later function, or abort the process as its thread ends.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._compiled = mx.compile(partial(function))
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._compiled(*arguments, **keywords)
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,8 @@ class GpuBackend:
         self._dialect = dialect
         self._group_size = max(THREADGROUP_SIZES)
         self._launcher = lru_cache(maxsize=1024)(self._make_launcher)
+        self._plan = lru_cache(maxsize=1024)(self._make_plan)
+        self._trace = lru_cache(maxsize=256)(lambda function, *_: _Compiled(function))
         self._fault = cache(self._find_fault)
         self._warned: set[Kernel] = set()
         self._checking = threading.RLock()
@@ -74,7 +90,11 @@ class GpuBackend:
         )
         if launcher is None:
             return None
-        return kernel.Results._make(launcher([x for x in operands if x is not None]))
+        return kernel.Results._make(launcher(*[x for x in operands if x is not None]))
+
+    def trace(self, function: Callable[..., Any], forced: bool) -> Callable[..., Any]:
+        """`function` under ``mx.compile``, apart from its traces on any other backend."""
+        return self._trace(function, self._group_size, forced)
 
     def _make_launcher(
         self,
@@ -92,43 +112,78 @@ class GpuBackend:
         variant = variant_of(kernel, given, settings)
         if not self._is_sound(variant, group_size, forced):
             return None
-        stream = where.stream if where else self.device
-        plan = make_plan(Target(self._dialect, group_size, stream), variant, given, settings)
+        stages = stages_of(kernel, given, settings)
+        plan = self._plan(variant, given, stages, group_size, where, forced)
+        return partial(plan, self._words(settings))
+
+    def _make_plan(
+        self,
+        variant: Variant,
+        given: Operands,
+        stages: tuple[Stage, ...],
+        group_size: int,
+        where: _NamedStream | None,
+        forced: bool,
+    ) -> Launcher:
+        """A launcher that takes the words of its settings first, so that any numbers share it.
+
+        `mx.compile` replays the launches without Python. Under a transform it calls the function
+        itself, whose rules then apply.
+        """
+        kernel, stream = variant.kernel, where.stream if where else self.device
+        plan = make_plan(Target(self._dialect, group_size, stream), variant, given, stages)
 
         # MLX misnumbers the axes of a custom function that is given None among its arrays.
         def spread(values: Sequence[Any]) -> Operands:
-            remaining = iter(values)
+            remaining = iter(values[1:])
             return kernel.Operands._make(None if x is None else next(remaining) for x in given)
 
-        def relaunch(operands: Operands) -> Results:
+        def settings(arrays: Arrays) -> Structure:
+            words: Any = arrays[0]
+            return kernel.settings.from_buffer_copy(words)
+
+        def relaunch(settings: Structure, operands: Operands) -> Results:
             results = self.launch(kernel, operands, settings, stream, forced)
             return results or fallback.launch(kernel, operands, settings, stream)
 
         def vmap(arrays: Arrays, axes: Sequence[int | None]) -> tuple[Arrays, list[int]]:
-            outputs = transforms.vmap(relaunch, kernel, spread(arrays), spread(axes))
+            launch = partial(relaunch, settings(arrays))
+            with on_stream(stream):
+                outputs = transforms.vmap(launch, kernel, spread(arrays), spread(axes))
             return outputs, [0] * len(outputs)
 
         def vjp(arrays: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
-            pulled = transforms.vjp(kernel, settings, spread(arrays), outputs, cotangents)
-            return [x for x in pulled if x is not None]
+            with on_stream(stream):
+                pulled = transforms.vjp(
+                    kernel, settings(arrays), spread(arrays), outputs, cotangents
+                )
+                return [mx.zeros_like(arrays[0]), *(x for x in pulled if x is not None)]
 
         def jvp(arrays: Arrays, tangents: Arrays) -> Arrays:
-            return transforms.jvp(relaunch, kernel, settings, spread(arrays), spread(tangents))
+            record = settings(arrays)
+            with on_stream(stream):
+                return transforms.jvp(
+                    partial(relaunch, record), kernel, record, spread(arrays), spread(tangents)
+                )
 
-        function: Any = mx.custom_function(lambda arrays: plan(spread(arrays)))
+        function: Any = mx.custom_function(lambda arrays: plan(spread(arrays), arrays[0]))
         function.vmap(vmap)
         function.vjp(vjp)
         function.jvp(jvp)
-        launcher: Launcher = function
-        return launcher
+        return _Compiled(lambda *arrays: function(list(arrays)))
+
+    def _words(self, settings: Structure) -> mx.array:
+        return as_words(self._dialect, memoryview(bytes(settings)).cast("I"))
 
     def _find_fault(self, variant: Variant, group_size: int) -> str | None:
-        target = Target(self._dialect, group_size, self.device)
+        kernel, target = variant.kernel, Target(self._dialect, group_size, self.device)
 
         def launch(operands: Operands, settings: Structure) -> Results:
-            return variant.kernel.Results(*make_plan(target, variant, operands, settings)(operands))
+            given = specs(kernel, signature(operands))
+            plan = make_plan(target, variant, given, stages_of(kernel, given, settings))
+            return kernel.Results(*plan(operands, self._words(settings)))
 
-        return selfcheck.find_fault(launch, variant)
+        return selfcheck.find_fault(launch, variant, selfcheck.native_answer)
 
     def _is_sound(self, variant: Variant, group_size: int, forced: bool) -> bool:
         """Whether a variant passed its check. If not, raise when forced, or else warn once."""

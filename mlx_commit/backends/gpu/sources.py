@@ -73,7 +73,7 @@ def _opening(kernel: Kernel, names_used: set[str]) -> Iterator[str]:
             yield f"const int {array.name}_length = {binding}.length;"
 
     if "settings" in names_used:
-        words = f"mc::record_after(launch_words, {len(arrays)})"
+        words = "settings_words"
         if ROW_SETTINGS in kernel.Operands._fields:
             words = f"{ROW_SETTINGS}.given ? {ROW_SETTINGS}.values : {words}"
         yield f"auto settings = mc::read_record<mc::{kernel.settings.__name__}>({words});"
