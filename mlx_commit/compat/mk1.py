@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..ops import lengths
-from ..ops.arguments import number
+from ..ops.arguments import number, scalar
 from ..ops.confidence import FUSED_EPS, apply_confidence, confidence_settings
 from ..ops.lengths import first_committed_token_lengths
 from ..ops.selection import (
@@ -132,8 +132,8 @@ def select_commit_lengths(
         min_progress,
         _positive("stagnation_threshold", stagnation_threshold),
         _positive("max_ponder_steps", max_ponder_steps),
+        progress_resets=True,
     )
-    settings.progress_resets = True
     decision = apply_selection(
         settings,
         None,
@@ -153,4 +153,4 @@ def select_commit_lengths(
 
 
 def _positive(name: str, value: float) -> float:
-    return number("mk1", name, value, 0, above=True)
+    return number("mk1", name, scalar(value), 0, above=True)

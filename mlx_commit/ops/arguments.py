@@ -14,6 +14,8 @@ from ..backends.streams import StreamOrDevice
 INTEGER_TYPES = frozenset(
     (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
 )
+# What may be a cache's key. An array is hashed by its identity, and may change in place.
+CONSTANT_TYPES = frozenset((int, float, type(None)))
 _NO_TOKEN = -(2**63)
 
 
@@ -50,6 +52,17 @@ def _is_finite(value: Any) -> bool:
 
 def _is_integer(value: Any) -> bool:
     return isinstance(value, int | Integral) and not isinstance(value, bool)
+
+
+def from_numpy(value: Any) -> Any:
+    """A NumPy array as an MLX one, as MLX's own ops take it. Anything else stays as it is."""
+    is_numpy = not isinstance(value, mx.array) and hasattr(value, "__array_interface__")
+    return mx.array(value) if is_numpy else value
+
+
+def scalar(value: Any) -> Any:
+    """The Python number in an array of one element. Anything else stays as it is."""
+    return value.item() if hasattr(value, "item") else value
 
 
 def require_shape(

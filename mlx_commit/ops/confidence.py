@@ -2,6 +2,8 @@
 
 import math
 from functools import lru_cache
+from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +12,8 @@ from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
 from ..contract.policy import COMMIT_CONFIDENCE
 from ..contract.settings import Confidence
+from .arguments import CONSTANT_TYPES, from_numpy, scalar
+from .options import Number
 
 FUSED_EPS = 1e-6
 
@@ -35,9 +39,9 @@ def fused_commit_confidence(
     proposal_confidence: mx.array,
     token_entropy: mx.array,
     *,
-    eps: float = FUSED_EPS,
-    entropy_weight: float = 1.0,
-    confidence_power: float = 2.0,
+    eps: Number = FUSED_EPS,
+    entropy_weight: Number = 1.0,
+    confidence_power: Number = 2.0,
     top_k: int | None = None,
     min_p: float | None = None,
     target_confidence: float | None = None,
@@ -48,6 +52,8 @@ def fused_commit_confidence(
 
     ``excess`` is the entropy beyond that of a coin with bias ``p``. The two inputs broadcast,
     and gradients flow to both. A NaN probability is read as 0.5, and a NaN entropy as 0.
+    ``eps``, ``entropy_weight`` and ``confidence_power`` may be arrays that broadcast and take
+    gradients too. Pure MLX then serves.
 
     Args:
         proposal_confidence: The probability ``p`` of each proposed token.
@@ -75,11 +81,10 @@ def fused_commit_failure_rate(
     return apply_confidence(proposal_confidence, token_entropy, settings, stream)
 
 
-@lru_cache(maxsize=256)
 def confidence_settings(
-    eps: float = FUSED_EPS,
-    entropy_weight: float = 1.0,
-    confidence_power: float = 2.0,
+    eps: Number = FUSED_EPS,
+    entropy_weight: Number = 1.0,
+    confidence_power: Number = 2.0,
     top_k: int | None = None,
     min_p: float | None = None,
     target_confidence: float | None = None,
@@ -87,18 +92,42 @@ def confidence_settings(
     *,
     complement: bool = False,
     keep_nan: bool = False,
-) -> Confidence:
-    return Confidence(
+) -> Any:
+    """A `Confidence`, or if one of the first three is an array, its fields for the fallback."""
+    given = eps, entropy_weight, confidence_power, top_k, min_p, target_confidence, failure_budget
+    is_constant = CONSTANT_TYPES.issuperset(map(type, given))
+    return (_remembered if is_constant else _settings)(*given, complement, keep_nan)
+
+
+def _settings(
+    eps: Any,
+    entropy_weight: Any,
+    power: Any,
+    top_k: Any,
+    min_p: Any,
+    target_confidence: Any,
+    failure_budget: Any,
+    complement: bool,
+    keep_nan: bool,
+) -> Any:
+    eps, entropy_weight, power = elementwise = [
+        x if isinstance(x, Real) else from_numpy(x) for x in (eps, entropy_weight, power)
+    ]
+    record = SimpleNamespace if any(isinstance(x, mx.array) for x in elementwise) else Confidence
+    return record(
         floor=eps,
         ceiling=1 - eps,
         entropy_weight=entropy_weight,
-        power=confidence_power,
-        bias=commit_target_confidence_bias(target_confidence, failure_budget),
-        top_k=top_k if top_k is not None and top_k > 0 else 0,
-        min_p=min_p if min_p is not None and min_p > 0 else 0,
+        power=power,
+        bias=commit_target_confidence_bias(scalar(target_confidence), scalar(failure_budget)),
+        top_k=scalar(top_k) if top_k is not None and top_k > 0 else 0,
+        min_p=scalar(min_p) if min_p is not None and min_p > 0 else 0,
         keep_nan=keep_nan,
         complement=complement,
     )
+
+
+_remembered = lru_cache(maxsize=256)(_settings)
 
 
 def is_fusable(settings: Confidence) -> bool:
@@ -112,14 +141,17 @@ def is_fusable(settings: Confidence) -> bool:
 
 
 def apply_confidence(
-    confidence: mx.array, entropy: mx.array, settings: Confidence, stream: StreamOrDevice
+    confidence: mx.array, entropy: mx.array, settings: Any, stream: StreamOrDevice
 ) -> mx.array:
+    is_record = isinstance(settings, Confidence)
     if confidence.shape != entropy.shape:
         confidence, entropy = mx.broadcast_arrays(confidence, entropy, stream=stream)
-    if confidence.ndim == 0:
+    if confidence.ndim == 0 and is_record:
         confidence, entropy = (mx.flatten(x, stream=stream) for x in (confidence, entropy))
         return apply_confidence(confidence, entropy, settings, stream).squeeze(stream=stream)
     operands = COMMIT_CONFIDENCE.Operands(confidence=confidence, entropy=entropy)
-    found = dispatch(COMMIT_CONFIDENCE, operands, settings, stream, is_fusable(settings))
+    found = dispatch(
+        COMMIT_CONFIDENCE, operands, settings, stream, is_record and is_fusable(settings)
+    )
     fused: mx.array = found.fused
     return fused

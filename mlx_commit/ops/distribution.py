@@ -51,9 +51,8 @@ class Distribution:
             )
         if logits.ndim == 1:
             logits = mx.expand_dims(logits, 0, stream=stream)
-        shape = logits.shape
-        plain = cls({"vocab": shape[-1], **OFF}, {"logits": logits}, stream)
-        return plain.changed(**checked_options(op, options, shape, stream, sharded))
+        numbers, arrays = checked_options(op, options, logits.shape, stream, sharded)
+        return cls(numbers, {"logits": logits, **arrays}, stream)
 
     @property
     def logits(self) -> mx.array:
@@ -69,8 +68,6 @@ class Distribution:
 
     def changed(self, **values: Any) -> Self:
         """A copy with these numbers and arrays. None takes an array away."""
-        if not values:
-            return self
         numbers, arrays = self.numbers.copy(), self.arrays.copy()
         for name, value in values.items():
             if isinstance(value, mx.array):
@@ -81,10 +78,9 @@ class Distribution:
         return type(self)(numbers, arrays, self.stream)
 
     def launch(self, kernel: Kernel, fused: bool = True, **values: Any) -> Results:
-        given = self.changed(**values)
-        operands = kernel.Operands._make(map(given.arrays.get, kernel.Operands._fields))
-        numbers = given.numbers
-        settings = kernel.settings(*[numbers.get(name, 0) for name in fields_of(kernel.settings)])
+        given = self.changed(**values) if values else self
+        operands = kernel.Operands(*map(given.arrays.get, kernel.Operands._fields))
+        settings = kernel.settings(*map(given.numbers.__getitem__, fields_of(kernel.settings)))
         return dispatch(kernel, operands, settings, self.stream, fused)
 
     def edited(self) -> Self:

@@ -67,8 +67,8 @@ def next_key(stream: StreamOrDevice = None) -> mx.array:
     """Take the key that ``mx.random`` would use next on this thread, as ``[1, 2]``."""
     state: Any = mx.random.state
     key = mx.random.split(state[0], stream=stream)[1:]
-    # Never evaluated: building a draw advances the state, and running one costs more than sampling.
-    mx.random.uniform(stream=stream)
+    # Never evaluated: building a draw advances the state, and this one is the quickest to build.
+    mx.random.permutation(1, stream=stream)
     return key
 
 

@@ -8,7 +8,15 @@ from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
 from ..contract.policy import BOUNDED_LENGTHS, PREFIX_LENGTHS, STOP_LENGTHS
 from ..contract.settings import Selection
-from .arguments import all_integers, as_mask, canvas_shape, require_shape, stop_id_rows
+from .arguments import (
+    all_integers,
+    as_mask,
+    canvas_shape,
+    from_numpy,
+    require_shape,
+    scalar,
+    stop_id_rows,
+)
 
 
 def prefix_failure_commit_lengths(
@@ -27,11 +35,11 @@ def prefix_failure_commit_lengths(
     require_shape(
         op, "valid_mask", valid_mask, canvas_shape(op, "failure_rate", failure_rate), optional=True
     )
-    check_budget(op, failure_budget)
+    settings = Selection(checked_budget(op, "failure_budget", failure_budget))
     operands = PREFIX_LENGTHS.Operands(
         failure_rate=failure_rate, valid_mask=as_mask(valid_mask, stream)
     )
-    found = dispatch(PREFIX_LENGTHS, operands, Selection(failure_budget), stream)
+    found = dispatch(PREFIX_LENGTHS, operands, settings, stream)
     lengths: mx.array = found.commit_lengths
     return lengths
 
@@ -49,6 +57,7 @@ def first_committed_token_lengths(
     ``positions``, of shape ``[1, canvas]``, numbers the columns; the default counts from 0.
     """
     op = "first_committed_token_lengths"
+    proposal, commit_lengths, positions = map(from_numpy, (proposal, commit_lengths, positions))
     batch, canvas = canvas_shape(op, "proposal", proposal)
     require_shape(op, "commit_lengths", commit_lengths, (batch,))
     require_shape(op, "positions", positions, (1, canvas), optional=True)
@@ -76,12 +85,15 @@ def bounded_prefix_failure_commit_lengths(
 ) -> mx.array:
     """The budgeted prefix, capped by ``remaining_lengths`` and ended by the first stop token."""
     op = "bounded_prefix_failure_commit_lengths"
+    committed_token_ids, remaining_lengths, positions = map(
+        from_numpy, (committed_token_ids, remaining_lengths, positions)
+    )
     batch, canvas = shape = canvas_shape(op, "committed_token_ids", committed_token_ids)
     require_shape(op, "failure_rate", failure_rate, shape)
     require_shape(op, "remaining_lengths", remaining_lengths, (batch,))
     require_shape(op, "valid_mask", valid_mask, shape, optional=True)
     require_shape(op, "positions", positions, (1, canvas), optional=True)
-    check_budget(op, failure_budget)
+    settings = Selection(checked_budget(op, "failure_budget", failure_budget))
     operands = BOUNDED_LENGTHS.Operands(
         token_ids=committed_token_ids,
         failure_rate=failure_rate,
@@ -91,14 +103,15 @@ def bounded_prefix_failure_commit_lengths(
         positions=positions,
     )
     fused = all_integers(committed_token_ids, remaining_lengths, positions)
-    found = dispatch(BOUNDED_LENGTHS, operands, Selection(failure_budget), stream, fused)
+    found = dispatch(BOUNDED_LENGTHS, operands, settings, stream, fused)
     lengths: mx.array = found.commit_lengths
     return lengths
 
 
-def check_budget(op: str, failure_budget: float) -> None:
-    if failure_budget <= 0:
-        raise ValueError(f"[{op}] failure_budget must be positive, not {failure_budget}.")
+def checked_budget(op: str, name: str, budget: float) -> float:
+    if budget <= 0:
+        raise ValueError(f"[{op}] {name} must be positive, not {budget}.")
+    return float(scalar(budget))
 
 
 def listed_ids(ids: int | Iterable[int]) -> tuple[int, ...]:

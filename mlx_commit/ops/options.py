@@ -10,7 +10,16 @@ from typing import Any, TypeAlias, TypedDict, TypeVar
 import mlx.core as mx
 
 from ..backends.streams import StreamOrDevice
-from .arguments import all_integers, by_row, describe, id_tuple, integer, number
+from .arguments import (
+    CONSTANT_TYPES,
+    all_integers,
+    by_row,
+    describe,
+    from_numpy,
+    id_tuple,
+    integer,
+    number,
+)
 
 Number: TypeAlias = float | mx.array
 IdList: TypeAlias = Sequence[int] | mx.array
@@ -82,13 +91,18 @@ def checked_options(
     shape: tuple[int, ...],
     stream: StreamOrDevice,
     sharded: bool,
-) -> dict[str, Any]:
-    """The options for logits of this shape, as the kernels' settings and operands by name.
+) -> tuple[dict[str, Any], dict[str, mx.array]]:
+    """The options for logits of this shape, as the kernels' settings and their operands by name.
 
     A shard cannot know the whole vocabulary, so its ids and its ``top_k`` have no maximum.
     """
-    if not options:
-        return {}
+    is_constant = stream is None and CONSTANT_TYPES.issuperset(map(type, options.values()))
+    return (_remembered if is_constant else _checked)(op, shape, stream, sharded, **options)
+
+
+def _checked(
+    op: str, shape: tuple[int, ...], stream: StreamOrDevice, sharded: bool, /, **options: Any
+) -> tuple[dict[str, Any], dict[str, mx.array]]:
     check = _Checks(op, shape, sharded, stream)
     values: dict[str, Any] = {}
     for name, value in options.items():
@@ -108,7 +122,12 @@ def checked_options(
         "generated_ids" not in values or penalties[0] == "repetition_penalty"
     ):
         raise ValueError(f"[{op}] {penalties[0]} needs recent_ids, the ids to penalise.")
-    return values
+    arrays = {name: x for name, x in values.items() if isinstance(x, mx.array)}
+    numbers = {name: x for name, x in values.items() if name not in arrays}
+    return {"vocab": shape[-1], "first_position": 0, **OFF, **numbers}, arrays
+
+
+_remembered = lru_cache(maxsize=256, typed=True)(_checked)
 
 
 def checked_temperature(
@@ -193,8 +212,7 @@ class _Checks:
         return ids, self._lists(name, pair[1].astype(mx.float32, stream=self.stream))
 
     def allowed(self, name: str, mask: Any) -> mx.array:
-        if hasattr(mask, "__array_interface__"):  # Grammar libraries fill NumPy arrays.
-            mask = mx.array(mask)
+        mask = from_numpy(mask)  # Grammar libraries fill NumPy arrays.
         if not isinstance(mask, mx.array) or mask.dtype not in (mx.int32, mx.uint32):
             raise ValueError(
                 f"[{self.op}] {name} must be a bitmask of int32 or uint32 words, "

@@ -1,19 +1,29 @@
 """Commit the sampled prefix, wait, or jump to the greedy one."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 
 from ..backends.dispatch import dispatch
+from ..backends.signatures import is_ordinary
 from ..backends.streams import StreamOrDevice
 from ..contract.policy import COMMIT_REASONS, SELECT_LENGTHS
 from ..contract.schema import Results
-from ..contract.settings import INT32_MAX, Reason, Selection
-from .arguments import all_integers, as_mask, canvas_shape, require_shape, stop_id_rows
-from .lengths import check_budget, listed_ids, required_stop_ids
+from ..contract.settings import INT32_MAX, Reason, Selection, fields_of
+from .arguments import (
+    all_integers,
+    as_mask,
+    canvas_shape,
+    from_numpy,
+    require_shape,
+    scalar,
+    stop_id_rows,
+)
+from .lengths import checked_budget, listed_ids, required_stop_ids
 
 JUMP_FAILURE_BUDGET = 2.0
 COMMIT_REASON_NONE = Reason.NO_COMMIT.value
@@ -47,23 +57,26 @@ def select_commit_lengths(
     remaining_lengths: mx.array,
     failure_budget: float,
     stop_token_id: int | Sequence[int],
-    stagnation_threshold: int,
+    stagnation_threshold: int | mx.array,
     min_progress: float,
     max_ponder_steps: int | None = None,
     valid_mask: mx.array | None = None,
+    jump_failure_budget: float | None = None,
     stream: StreamOrDevice = None,
 ) -> MLXCommitPolicyDecision:
     """Decide, for each row, how many tokens to commit and which.
 
     A row commits its sampled prefix if any of it fits ``failure_budget``. Otherwise it waits,
     and both of its counters grow. A waiting row jumps to the greedy prefix that fits
-    ``JUMP_FAILURE_BUDGET`` once it has waited ``max_ponder_steps``, or once it has waited
+    ``jump_failure_budget``, 2 by default, once it has waited ``max_ponder_steps``, or has waited
     ``stagnation_threshold`` and its failure rates fall by no more than ``min_progress`` a step.
 
     The positional arguments and ``valid_mask`` are ``[batch, canvas]``, other arrays ``[batch]``.
     """
+    if jump_failure_budget is None:
+        jump_failure_budget = JUMP_FAILURE_BUDGET
     settings = selection_settings(
-        failure_budget, JUMP_FAILURE_BUDGET, min_progress, stagnation_threshold, max_ponder_steps
+        failure_budget, jump_failure_budget, min_progress, stagnation_threshold, max_ponder_steps
     )
     decision = apply_selection(
         settings,
@@ -87,23 +100,51 @@ def selection_settings(
     failure_budget: float,
     jump_budget: float,
     min_progress: float,
-    stagnation_threshold: float,
+    stagnation_threshold: Any,
     max_ponder_steps: float | None,
-) -> Selection:
-    check_budget("select_commit_lengths", failure_budget)
-    if min_progress < 0:
-        raise ValueError(f"[select_commit_lengths] min_progress is negative: {min_progress}.")
-    limits = _step_limit(stagnation_threshold), max(_step_limit(max_ponder_steps or 0), 0)
-    return Selection(failure_budget, jump_budget, min_progress, *limits)
+    progress_resets: bool = False,
+) -> Any:
+    """A `Selection`, or if it cannot hold the limits on steps, its fields for the fallback."""
+    op = "select_commit_lengths"
+    if (min_progress := scalar(min_progress)) < 0:
+        raise ValueError(f"[{op}] min_progress is negative: {min_progress}.")
+    budgets = (
+        checked_budget(op, "failure_budget", failure_budget),
+        checked_budget(op, "jump_failure_budget", jump_budget),
+    )
+    ponder = (
+        scalar(max_ponder_steps) if max_ponder_steps is not None and max_ponder_steps > 0 else 0
+    )
+    limits = _step_limit(stagnation_threshold), _step_limit(ponder)
+    fields = *budgets, min_progress, *limits, progress_resets
+    if type(limits[0]) is int and type(limits[1]) is int:
+        return Selection(*fields)
+    return SimpleNamespace(**dict(zip(fields_of(Selection), fields, strict=True)))
 
 
-def _step_limit(steps: float) -> int:
-    return math.ceil(max(min(steps, INT32_MAX), -INT32_MAX))
+def _step_limit(steps: Any) -> Any:
+    """An int32 where one means the same."""
+    if not isinstance(steps, int | Real):
+        return from_numpy(steps)
+    steps = max(min(steps, INT32_MAX), -INT32_MAX)
+    return int(steps) if steps % 1 == 0 else float(steps)
 
 
-def apply_selection(settings: Selection, stream: StreamOrDevice, **arrays: Any) -> Results:
+def apply_selection(settings: Any, stream: StreamOrDevice, **arrays: Any) -> Results:
     """The part of the selection that the Mk1 policy shares, on the kernel's operands."""
-    op, given = "select_commit_lengths", SELECT_LENGTHS.Operands(**arrays)
+    op, stop_ids = "select_commit_lengths", arrays.pop("stop_ids")
+    given = SELECT_LENGTHS.Operands(**arrays)
+    fused = isinstance(settings, Selection)
+    # The native check is quick. The one in Python names a fault, or converts an unusual form.
+    operands = given._replace(stop_ids=required_stop_ids(op, stop_ids))
+    if (
+        given.active is not None
+        and given.remaining is not None
+        and is_ordinary(SELECT_LENGTHS, operands)
+    ):
+        return dispatch(SELECT_LENGTHS, operands, settings, stream, fused)
+
+    given = given._make(map(from_numpy, operands))
     shape = canvas_shape(op, "sampled_token_ids", given.sampled_ids)
     require_shape(op, "greedy_token_ids", given.greedy_ids, shape)
     require_shape(op, "normal_failure_rate", given.normal_failure, shape)
@@ -116,11 +157,10 @@ def apply_selection(settings: Selection, stream: StreamOrDevice, **arrays: Any) 
     require_shape(op, "active_rows", given.active, shape[:1])
 
     operands = given._replace(
-        stop_ids=required_stop_ids(op, given.stop_ids),
         active=as_mask(given.active, stream),
         valid_mask=as_mask(given.valid_mask, stream),
     )
-    fused = all_integers(
+    fused = fused and all_integers(
         given.sampled_ids, given.greedy_ids, given.ponder, given.stagnation, given.remaining
     )
     found = dispatch(SELECT_LENGTHS, operands, settings, stream, fused)
@@ -138,6 +178,10 @@ def infer_commit_reason(
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """A ``COMMIT_REASON_*`` code for each row, as int32. A terminal token outranks a jump."""
+    commit_lengths, jump_rows, commit_token_ids = (
+        mx.array(x) if isinstance(x, int) else from_numpy(x)
+        for x in (commit_lengths, jump_rows, commit_token_ids)
+    )
     stop_ids = stop_id_rows((() if terminal_token_ids is None else listed_ids(terminal_token_ids),))
     token_ids = None if stop_ids is None else commit_token_ids
     rows = commit_lengths.shape

@@ -128,7 +128,7 @@ def token_stats(source: Distribution, draw: Draw, group: mx.distributed.Group) -
         # A shard's time in the race for the draw; _merge scales it from its peak to the global one.
         time = mx.ones(shape)
         if race_keys is not None:
-            first_position = source["first_position"] or 0
+            first_position = source["first_position"]
             times = race_times(race_keys, positions, 1, first_position).reshape(shape)
             # A shard that the filters leave nothing of never wins.
             time = mx.where(mx.isnan(drawn.entropy), math.inf, times * drawn.greedy_confidence)

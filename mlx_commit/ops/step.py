@@ -105,10 +105,9 @@ def commit_step(
     found = dispatch(COMMIT_STEP, operands, prepared.settings, stream, fused)
     counters = found.next_ponder, found.next_stagnation
     commit = found.normal_lengths, found.commit_lengths, found.commit_ids, found.jump_rows
-    return (
-        CommitDecision(*commit, *counters, found.reasons),
-        CommitState(found.next_failure, *counters),
-    )
+    # mx.vmap garbles an array that is returned twice, so the state has its own.
+    kept = [mx.stop_gradient(x, stream=stream) for x in counters]
+    return CommitDecision(*commit, *counters, found.reasons), CommitState(found.next_failure, *kept)
 
 
 def _require_kind(name: str, value: object, kind: type) -> None:
@@ -185,6 +184,6 @@ def _record(policy: CommitPolicy) -> Policy:
         policy.min_progress,
         policy.stagnation_threshold,
         policy.max_ponder_steps,
+        policy.progress_resets_stagnation,
     )
-    selection.progress_resets = policy.progress_resets_stagnation
     return Policy(confidence, selection)

@@ -151,3 +151,17 @@ def test_the_stagnation_rule_of_mk1():
     older = dataclasses.replace(POLICY, progress_resets_stagnation=True)
     decisions = [checked_step(stats, state, policy, **limits)[0] for policy in (POLICY, older)]
     assert decisions[0].stagnation_steps.tolist() != decisions[1].stagnation_steps.tolist()
+
+
+@pytest.mark.only_on("fallback", "native", "simulated", "gpu")
+def test_vmap_returns_both_sets_of_counters_on_any_axis():
+    stats = token_stats(mx.zeros((2, 4, 9)), temperature=0)
+
+    def step(ponder):
+        state = CommitState.initial(2, 4)._replace(ponder_steps=ponder)
+        decision, state = commit_step(stats, state, CommitPolicy())
+        return [x for both in (decision, state) for x in (both.ponder_steps, both.stagnation_steps)]
+
+    ponder = mx.arange(6).reshape(3, 2)
+    wanted = [(ponder.T + 1).tolist(), [[1] * 3] * 2]
+    assert [x.tolist() for x in mx.vmap(step, out_axes=1)(ponder)] == 2 * wanted

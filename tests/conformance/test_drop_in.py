@@ -62,6 +62,27 @@ def test_confidence_of_each_float_type(dtype):
     assert_values(mlx_commit.fused_commit_confidence(p, entropy), expected, 2e-6)
 
 
+@pytest.mark.only_on("native", "simulated", "gpu")
+def test_a_setting_that_is_an_array_is_read_anew_traced_and_differentiated(backend):
+    def confidence(weight):
+        p, entropy = mx.array([[0.9, 0.5]]), mx.array([[0.5, 2.0]])
+        return mlx_commit.fused_commit_confidence(p, entropy, entropy_weight=weight).sum()
+
+    weight = mx.array(1.0)
+    with backend.rare_form():
+        assert mx.grad(confidence)(weight).item() == pytest.approx(-0.125, abs=1e-3)
+        assert mx.allclose(mx.compile(confidence)(weight), confidence(1.0))
+        assert mx.allclose(confidence(weight), confidence(1.0))
+        weight *= 0
+        assert confidence(weight).item() == pytest.approx(0.9**2 + 0.5**2)
+
+
+def test_the_jump_budget_can_be_given():
+    canvas, settings = random_canvas(40, 12), SETTINGS | {"jump_failure_budget": 0.9}
+    decision = mlx_commit.select_commit_lengths(**arguments(canvas), **settings)
+    assert_fields(decision, oracle.select(canvas, **settings))
+
+
 def test_risk_is_added_left_to_right_in_float32():
     rates = mx.broadcast_to(mx.array([[0.02], [0.05], [0.01]]), (3, 256))
     lengths = mlx_commit.prefix_failure_commit_lengths(rates, failure_budget=0.2)

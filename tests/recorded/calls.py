@@ -63,6 +63,8 @@ def load(name):
 
 
 def _encode(array):
+    if isinstance(array, np.ndarray):
+        return {"numpy": array.dtype.name, "values": array.tolist()}
     values = to_numpy(array).ravel()
     if values.dtype.kind == "f":  # The shortest digits that give the same float.
         values = values.astype(str).astype(float)
@@ -70,6 +72,8 @@ def _encode(array):
 
 
 def _decode(fields):
+    if "numpy" in fields:
+        return np.array(fields["values"], fields["numpy"])
     if "dtype" not in fields:
         return fields
     dtype = getattr(mx, "bool_" if fields["dtype"] == "bool" else fields["dtype"])

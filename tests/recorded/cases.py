@@ -46,6 +46,8 @@ def original():
         yield Call(f"{name}={value}", CONFIDENCE, SMOOTH, {name: value}, rare=True)
     yield from _positions()
     yield from _reasons()
+    yield from _array_settings()
+    yield from _numpy_arguments()
 
 
 def mk1():
@@ -162,6 +164,39 @@ def _reasons():
     yield Call("0-d", REASON, [lengths[1]], {}, rare=True)
     yield Call("2-d", REASON, [lengths.reshape(4, 4)], {"jump_rows": mx.array(True)}, rare=True)
     yield Call("jumps-shape", REASON, [lengths[:3]], jumps, rare=True)
+
+
+def _array_settings():
+    for label, options in {
+        "weight": {"entropy_weight": mx.array(0.5)},
+        "by-position": {"entropy_weight": mx.linspace(0, 2, 9), "eps": mx.array(0.05)},
+        "wider": {"confidence_power": mx.array([[1.0], [3.0]]), "top_k": 3},
+        "numpy-power": {"confidence_power": np.array([[1.5]], np.float32)},
+    }.items():
+        yield Call(f"array-{label}", FAILURE_RATE, SMOOTH, options, rare=True)
+    scalars = {"top_k": 3, "min_p": 0.25, "target_confidence": 0.5, "failure_budget": 0.125}
+    yield Call("array-scalars", CONFIDENCE, SMOOTH, {k: mx.array(x) for k, x in scalars.items()})
+    yield Call("array-0-d", CONFIDENCE, [x[0] for x in SMOOTH], {"eps": mx.zeros(2)}, rare=True)
+    given = _given(24)
+    scalars = {"failure_budget": [0.5], "min_progress": 0.25, "max_ponder_steps": 3}
+    yield _select("array-scalars", given, **{k: mx.array(x) for k, x in scalars.items()})
+    yield _select("array-thresholds", given, True, stagnation_threshold=mx.arange(24) % 5 * 4)
+    yield _select("nan-limits", given, True, stagnation_threshold=NAN, max_ponder_steps=NAN)
+    yield _select("fractions", given, True, stagnation_threshold=2.5, max_ponder_steps=7.5)
+
+
+def _numpy_arguments():
+    given = _given(12)
+    for name in ("remaining_lengths", "ponder_steps", "stagnation_steps"):
+        yield _select(f"numpy-{name}", given, **{name: np.array(given[name], np.int64)})
+    tokens, rates = given["sampled_token_ids"], given["jump_failure_rate"]
+    yield _select("numpy-tokens", given, sampled_token_ids=np.array(tokens))
+    lengths = np.array(given["remaining_lengths"])
+    limits = {"failure_budget": np.array(2.0), "stop_token_id": STOP_IDS}
+    yield Call("numpy", BOUNDED, [tokens, rates], limits | {"remaining_lengths": lengths})
+    yield Call("numpy", FIRST_STOP, [np.array(tokens), lengths, STOP_IDS], {})
+    yield Call("numpy", REASON, [lengths], {"jump_rows": lengths > 2})
+    yield Call("numbers", REASON, [3], {"jump_rows": True}, rare=True)
 
 
 def _select(label, given, rare=False, **changes):

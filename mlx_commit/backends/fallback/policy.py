@@ -1,12 +1,13 @@
 """The failure-budget policy. Arrays are [batch, canvas] or [batch]."""
 
 import math
+from types import SimpleNamespace
 
 import mlx.core as mx
 
 from ...contract.policy import SELECT_LENGTHS
 from ...contract.schema import Operands
-from ...contract.settings import Reason
+from ...contract.settings import Confidence, Reason, fields_of
 from .by_row import Setting, Settings, column, varies, where_on
 from .masks import all_of, any_of
 
@@ -14,9 +15,8 @@ _NARROW_TYPES = mx.int8, mx.uint8, mx.int16, mx.uint16
 
 
 def _fused(settings: Settings, confidence: mx.array, entropy: mx.array) -> mx.array:
-    floor, ceiling, top_k, min_p = map(
-        column, (settings.floor, settings.ceiling, settings.top_k, settings.min_p)
-    )
+    """A setting that is an array broadcasts against the inputs."""
+    floor, ceiling, top_k, min_p = settings.floor, settings.ceiling, settings.top_k, settings.min_p
     p = mx.clip(confidence, floor, ceiling)
     rest = 1 - p
     log_p, log_rest = mx.log(p), mx.log1p(-p)
@@ -34,8 +34,8 @@ def _fused(settings: Settings, confidence: mx.array, entropy: mx.array) -> mx.ar
     excess = where_on(top_k, capped_by_top_k, excess)
     excess = where_on(min_p, capped_by_min_p, excess)
 
-    log_odds = log_p - log_rest + column(settings.bias) - column(settings.entropy_weight) * excess
-    return mx.clip(mx.power(mx.sigmoid(log_odds), column(settings.power)), floor, ceiling)
+    log_odds = log_p - log_rest + settings.bias - settings.entropy_weight * excess
+    return mx.clip(mx.power(mx.sigmoid(log_odds), settings.power), floor, ceiling)
 
 
 def commit_confidence(given: Operands, settings: Settings) -> mx.array:
@@ -179,8 +179,11 @@ def commit_step(given: Operands, settings: Settings) -> dict[str, mx.array]:
     usable = ~any_of(*map(mx.isnan, statistics))
     sampled, greedy, entropy = (mx.where(usable, x.astype(mx.float32), 0) for x in statistics)
     entropy = mx.minimum(entropy, mx.finfo(mx.float32).max)
+    columns = SimpleNamespace(
+        **{name: column(getattr(settings.confidence, name)) for name in fields_of(Confidence)}
+    )
     normal_failure, jump_failure = (
-        mx.where(usable, 1 - _fused(settings.confidence, p, entropy), 1) for p in (sampled, greedy)
+        mx.where(usable, 1 - _fused(columns, p, entropy), 1) for p in (sampled, greedy)
     )
     shared = {
         name: x for name, x in given._asdict().items() if name in SELECT_LENGTHS.Operands._fields
@@ -191,10 +194,6 @@ def commit_step(given: Operands, settings: Settings) -> dict[str, mx.array]:
         valid_mask=usable if given.valid_mask is None else all_of(usable, given.valid_mask),
     )
     decision = select_lengths(proposals, settings.selection)
-    # The op returns each counter twice, and mx.vmap garbles a repeated output unless its mapped
-    # axis is already first. A reshape puts it there.
-    for name in ("next_ponder", "next_stagnation"):
-        decision[name] = decision[name].reshape(len(entropy), 1).squeeze(1)
     lengths = decision["commit_lengths"]
 
     canvas = entropy.shape[1]

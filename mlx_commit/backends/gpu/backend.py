@@ -11,33 +11,18 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 
-from ...contract.schema import Kernel, Operands, Results
+from ...contract.schema import Kernel, Operands, Results, Spec
 from .. import fallback, selfcheck, transforms
 from ..selfcheck import Variant, variant_of
 from ..signatures import signature, specs
 from ..streams import StreamOrDevice, on_stream
+from .compiling import Compiled, CompiledWithRules
 from .dialects import Dialect
 from .plans import Stage, Target, as_words, is_supported, make_plan, stages_of
 
 THREADGROUP_SIZES = (64, 128, 256)
 
 Arrays: TypeAlias = Sequence[mx.array]
-# From the operands that are present to the outputs.
-Launcher: TypeAlias = Callable[..., Arrays]
-
-
-class _Compiled(threading.local):
-    """``mx.compile``, once for each thread.
-
-    MLX keeps traces by thread and by the function's address, and drops them on one thread only.
-    One that is left behind may serve a later function, or abort the process as its thread ends.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._compiled = mx.compile(partial(function))
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._compiled(*arguments, **keywords)
 
 
 @dataclass(frozen=True)
@@ -55,7 +40,7 @@ class GpuBackend:
         self._group_size = max(THREADGROUP_SIZES)
         self._launcher = lru_cache(maxsize=1024)(self._make_launcher)
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
-        self._trace = lru_cache(maxsize=256)(lambda function, *_: _Compiled(function))
+        self._trace = lru_cache(maxsize=256)(lambda function, *_: Compiled(function))
         self._fault = cache(self._find_fault)
         self._warned: set[Kernel] = set()
         self._checking = threading.RLock()
@@ -90,11 +75,12 @@ class GpuBackend:
         )
         if launcher is None:
             return None
-        return kernel.Results._make(launcher(*[x for x in operands if x is not None]))
+        plan, words = launcher
+        return kernel.Results._make(plan.call(words, *[x for x in operands if x is not None]))
 
     def trace(self, function: Callable[..., Any], forced: bool) -> Callable[..., Any]:
         """`function` under ``mx.compile``, apart from its traces on any other backend."""
-        return self._trace(function, self._group_size, forced)
+        return self._trace(function, self._group_size, forced).call
 
     def _make_launcher(
         self,
@@ -104,8 +90,8 @@ class GpuBackend:
         group_size: int,
         where: _NamedStream | None,
         forced: bool,
-    ) -> Launcher | None:
-        """None if the fallback must serve."""
+    ) -> tuple[CompiledWithRules, mx.array] | None:
+        """The plan and the words of the settings, or None if the fallback must serve."""
         given, settings = specs(kernel, encoded), kernel.settings.from_buffer_copy(record)
         if not is_supported(kernel, given, settings):
             return None
@@ -114,7 +100,7 @@ class GpuBackend:
             return None
         stages = stages_of(kernel, given, settings)
         plan = self._plan(variant, given, stages, group_size, where, forced)
-        return partial(plan, self._words(settings))
+        return plan, self._words(settings)
 
     def _make_plan(
         self,
@@ -124,12 +110,8 @@ class GpuBackend:
         group_size: int,
         where: _NamedStream | None,
         forced: bool,
-    ) -> Launcher:
-        """A launcher that takes the words of its settings first, so that any numbers share it.
-
-        `mx.compile` replays the launches without Python. Under a transform it calls the function
-        itself, whose rules then apply.
-        """
+    ) -> CompiledWithRules:
+        """The launches, as a function of the settings' words and the operands that are present."""
         kernel, stream = variant.kernel, where.stream if where else self.device
         plan = make_plan(Target(self._dialect, group_size, stream), variant, given, stages)
 
@@ -166,11 +148,15 @@ class GpuBackend:
                     partial(relaunch, record), kernel, record, spread(arrays), spread(tangents)
                 )
 
-        function: Any = mx.custom_function(lambda arrays: plan(spread(arrays), arrays[0]))
-        function.vmap(vmap)
-        function.vjp(vjp)
-        function.jvp(jvp)
-        return _Compiled(lambda *arrays: function(list(arrays)))
+        def function(arrays: Arrays) -> Arrays:
+            return plan(spread(arrays), arrays[0])
+
+        with_rules: Any = mx.custom_function(function)
+        with_rules.vmap(vmap)
+        with_rules.vjp(vjp)
+        with_rules.jvp(jvp)
+        words = Spec(self._words(kernel.settings()).shape, mx.uint32)
+        return CompiledWithRules(function, with_rules, [words, *filter(None, given)])
 
     def _words(self, settings: Structure) -> mx.array:
         return as_words(self._dialect, memoryview(bytes(settings)).cast("I"))

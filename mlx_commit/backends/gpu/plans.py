@@ -84,7 +84,9 @@ def make_plan(
     def bind(name: str, x: mx.array) -> mx.array:
         if not own_layout:
             return x
-        return long_enough(x if name in in_place else mx.contiguous(x, stream=stream))
+        return long_enough(
+            x if name in in_place or x.size == 1 else mx.contiguous(x, stream=stream)
+        )
 
     def plan(arrays: Operands, settings: mx.array) -> Sequence[mx.array]:
         bound = {name: bind(name, x) for name, x in arrays._asdict().items() if x is not None}
