@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_commit import patch
-from mlx_commit.integrations import hub
+from mlx_commit.integrations import hub, weights
 from mlx_commit.integrations.patching.parts import DIFFUSION_MODELS
 
 TEMPERATURE, TOP_P = 0.8, 0.9
@@ -127,8 +127,10 @@ def _load_with_mlx_vlm(name: str, prompt: str, trust_remote_code: bool, model_ty
     import mlx_vlm
 
     folder = hub.model_folder(name, trust_remote_code=trust_remote_code)
-    with hub.loading(name):
-        model, processor = mlx_vlm.load(str(folder), lazy=True, trust_remote_code=trust_remote_code)
+    with hub.loading(name), weights.without_strays(folder) as checked:
+        model, processor = mlx_vlm.load(
+            str(checked), lazy=True, trust_remote_code=trust_remote_code
+        )
         hub.prepare_weights(model)
         text = mlx_vlm.apply_chat_template(processor, model.config, prompt)
     # Nemotron can also write one token at a time, and does unless told otherwise.

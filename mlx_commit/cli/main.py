@@ -75,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f'{_PROGRAM}: error: {error}; install the {extra} extra: pip install ".[{extra}]"')
         return 1
     except (ValueError, OSError, RuntimeError) as error:  # the last: a device that cannot run it
-        note(f"{_PROGRAM}: error: {error}")
+        message = str(error).replace("set trust_remote_code", "pass --trust-remote-code")
+        note(f"{_PROGRAM}: error: {message}")
         return 1
     return status

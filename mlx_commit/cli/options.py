@@ -134,9 +134,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, help="makes sampling repeatable")
 
 
-def add_repetition_arguments(
-    parser: argparse.ArgumentParser, max_repeats: MaxRepeats = None
-) -> None:
+def add_repetition_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("repetition")
     group.add_argument(
         "--repetition-penalty", type=float, metavar="N", help="lowers recent tokens (default: off)"
@@ -151,11 +149,9 @@ def add_repetition_arguments(
     group.add_argument(
         "--max-repeats",
         type=_parse_max_repeats,
-        default=max_repeats,
         metavar="N",
         help="the loop guard: auto stops a phrase that keeps repeating, N stops before a token "
-        "other than a digit comes more than N times in a row, and 0 is off "
-        f"(default: {max_repeats or 'off'})",
+        "other than a digit comes more than N times in a row, and 0 is off (default: off)",
     )
 
 

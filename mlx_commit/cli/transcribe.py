@@ -12,6 +12,8 @@ from mlx_commit.cli.terminal import note, printable
 
 DEFAULT_MODEL = "openai/whisper-tiny"
 
+_DOUBTS = {"unsure": "the model is unsure of it", "repetitive": "it repeats itself"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -20,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument("--language", metavar="CODE", help="such as en or de (default: detected)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
-    options.add_repetition_arguments(parser, max_repeats="auto")
+    options.add_repetition_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,6 +46,11 @@ def run(args: argparse.Namespace) -> int:
                 note(
                     f"-- words may be missing from {segment.start:.0f} s to {segment.end:.0f} s, "
                     f"which was stopped by {report.STOPS[segment.stop_reason]}"
+                )
+            elif segment.doubt:
+                note(
+                    f"-- check the text from {segment.start:.0f} s to {segment.end:.0f} s: "
+                    f"it is the likeliest attempt, but {_DOUBTS[segment.doubt]}"
                 )
         complete = True
     finally:

@@ -1,9 +1,10 @@
 """The tensors of a safetensors checkpoint, read from its headers."""
 
-import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,22 @@ import mlx.core as mx
 from huggingface_hub import errors
 
 from mlx_commit.integrations import weights
+from mlx_commit.integrations.repository import asking_hub, locate
 
 FLOAT_DTYPES = {"F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
-_QUANTIZATION_PARTS = ("scales", "biases", "qzeros", "g_idx", "weight_scale", "weight_scale_inv")
+# A quantised weight is stored under one of these endings, in a dtype that is no wide float.
+_PACKED = (".weight", ".qweight", ".weight_packed", "_blocks", ".blocks", "")
+_PART = re.compile(
+    r"""(?P<module>.*?)(
+        [._]scales | \.(biases|global_scale)  # MLX and gpt-oss
+        | \.(qzeros|g_idx)  # GPTQ and AWQ
+        | \.(weight|input)_(global_)?scale(_inv|_2)? | _scale(_inv)?  # FP8 and compressed-tensors
+        | \.(weight|input)_(shape|zero_point|g_idx)
+        | \.weight\.((nested_)?(absmax|quant_map)|quant_state\..*)  # bitsandbytes, 4 bits
+        | \.(SCB|weight_format)  # and 8
+    )""",
+    re.VERBOSE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +48,12 @@ class TensorHeader:
 
 def read_headers(model: str | Path) -> list[TensorHeader]:
     """The tensors of a safetensors file, a model folder or a hub model. Reads no weights."""
-    if paths := _files_on_disk(model):
-        files = [_local_metadata(path) for path in paths]
-    else:
-        files = list(_hub_metadata(str(model)).values())
+    try:
+        files = _metadata(model)
+    except (ValueError, FileNotFoundError) as error:
+        if not Path(model).expanduser().is_dir():
+            raise
+        raise type(error)(f"Cannot read {model}: {error}.") from None
     headers = {
         name: TensorHeader(
             name, info.dtype, tuple(info.shape), info.data_offsets[1] - info.data_offsets[0]
@@ -52,11 +68,7 @@ def read_headers(model: str | Path) -> list[TensorHeader]:
 
 def read_tensors(model: str | Path) -> Iterator[tuple[str, mx.array]]:
     """Every tensor, loaded one at a time. Downloads a hub model."""
-    paths = _files_on_disk(model) or [
-        Path(hub.hf_hub_download(str(model), file)) for file in _hub_metadata(str(model))
-    ]
-    for shard in paths:
-        weights.check_file(shard)
+    for shard in locate(model).weight_files():
         tensors = mx.load(str(shard), format="safetensors")
         assert isinstance(tensors, dict)
         while tensors:
@@ -78,60 +90,42 @@ def refuse_quantized(headers: Sequence[TensorHeader], purpose: str) -> None:
         )
 
 
-def _files_on_disk(model: str | Path) -> list[Path]:
-    """A checkpoint's files, or none for a hub model that is not all in the cache."""
-    if model == "":
-        raise ValueError("The model's name is empty. Give a hub name, a folder or a file.")
-    path = Path(model).expanduser()
-    if path.is_dir():
-        try:
-            return weights.weight_files(path)
-        except (ValueError, FileNotFoundError) as error:
-            raise type(error)(f"Cannot read {path}: {error}.") from None
-    if path.exists():
-        return [path]
-    with contextlib.suppress(OSError, ValueError):
-        cached = hub.snapshot_download(
-            str(model),
-            allow_patterns=weights.PATTERNS,
-            ignore_patterns=weights.IGNORED,
-            local_files_only=True,
-        )
-        return weights.weight_files(Path(cached))
-    return []
+def _metadata(model: str | Path) -> list[Any]:
+    """The header of each file. Of a file that is not in the cache, the hub sends only that."""
+    repository = locate(model)
+    if not repository.commit:
+        return [_local_metadata(path) for path in repository.weight_files()]
+
+    def header(name: str) -> Any:
+        if (path := repository.folder / name).is_file():
+            return _local_metadata(*weights.weight_files(path))
+        with asking_hub(repository.name):
+            return hub.parse_safetensors_file_metadata(
+                repository.name, name, revision=repository.commit
+            )
+
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(header, repository.weight_names()))
 
 
 def _local_metadata(path: Path) -> Any:
-    weights.check_file(path)
     try:
         return hub.parse_local_safetensors_file_metadata(path)
     except (errors.SafetensorsParsingError, AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a valid safetensors file: {error}") from None
 
 
-def _hub_metadata(name: str) -> dict[str, Any]:
-    """The header of each of a hub model's files, by its name."""
-    try:
-        with contextlib.suppress(errors.RemoteEntryNotFoundError, errors.NotASafetensorsRepoError):
-            return hub.get_safetensors_metadata(name).files_metadata
-        # The shard index is stale, or there is none.
-        files = weights.choose_files(hub.list_repo_files(name), index=None)
-        return {file: hub.parse_safetensors_file_metadata(name, file) for file in files}
-    except errors.HFValidationError:
-        raise ValueError(f"{name} is not a file or folder, nor a name like owner/model.") from None
-    except Exception as error:  # The client's errors share no base class.
-        cause = str(error).partition("\n")[0]
-        raise ValueError(
-            f"{name} is not a file or folder, and its safetensors cannot be had from the hub. "
-            f"Check the name, your connection and your login. ({cause})"
-        ) from None
-
-
 def _fold_quantization_parts(headers: dict[str, TensorHeader]) -> list[TensorHeader]:
-    for name in list(headers):
-        module, _, part = name.rpartition(".")
-        owner = headers.get(f"{module}.weight") or headers.get(f"{module}.qweight")
-        if part in _QUANTIZATION_PARTS and owner and owner.dtype not in FLOAT_DTYPES:
-            nbytes = owner.nbytes + headers.pop(name).nbytes
+    for part in filter(None, map(_PART.fullmatch, list(headers))):
+        owners = (headers.get(part["module"] + ending) for ending in _PACKED)
+        owner = next(filter(None, owners), None)
+        # bitsandbytes may store its packed weights under a float dtype.
+        if owner and (owner.dtype not in FLOAT_DTYPES or ".weight." in part[2]):
+            nbytes = owner.nbytes + headers.pop(part.string).nbytes
             headers[owner.name] = dataclasses.replace(owner, nbytes=nbytes, quantized=True)
+    # In a format that is not listed here, a weight of integers or 8-bit floats is quantised too.
+    for name, header in headers.items():
+        is_weight = "weight" in name.rpartition(".")[2] and len(header.shape) > 1
+        if is_weight and header.dtype not in (*FLOAT_DTYPES, "F64"):
+            headers[name] = dataclasses.replace(header, quantized=True)
     return sorted(headers.values(), key=lambda header: header.name)

@@ -27,6 +27,7 @@ from mlx_commit.integrations.hub import (
 )
 from mlx_commit.integrations.request import Mode, Request, Run
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, judged_at
+from mlx_commit.integrations.weights import without_strays
 
 
 class CachedModel:
@@ -150,9 +151,9 @@ def load_causal(name: str | Path, *, trust_remote_code: bool = False) -> CausalL
     """Load a causal model from a hub name or a folder. `trust_remote_code` runs its own Python."""
     require_kind(name, "causal")
     folder = model_folder(name, trust_remote_code=trust_remote_code)
-    with loading(name):
+    with loading(name), without_strays(folder) as checked:
         module, tokenizer, config = mlx_lm.load(
-            str(folder),
+            str(checked),
             tokenizer_config={"trust_remote_code": trust_remote_code},
             lazy=True,
             return_config=True,

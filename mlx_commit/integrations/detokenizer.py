@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers.decoders import WordPiece
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_HELD_TOKENS = 16  # enough for four characters, at a byte each
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # WordPiece records no spaces, and its decoder puts one before every word. These are never written.
 _CJK = r"[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
@@ -38,6 +39,8 @@ class TextStream:
         # Only the last character can still change, or turn out to be half of a CRLF.
         if not text or text.endswith((_INCOMPLETE, "\r")):
             self._shown += len(text[:-1])
+            if text and len(self._pending) > 2 * _HELD_TOKENS:
+                self._forget_shown_tokens()
             return text[:-1]
         self._settled, self._pending, self._shown = self._pending, [], 0
         return text
@@ -45,6 +48,13 @@ class TextStream:
     def rest(self) -> str:
         """The text that is being held back."""
         return decode_text(self._tokenizer, self._pending, self._settled)[self._shown :]
+
+    def _forget_shown_tokens(self) -> None:
+        """Keeps a long run of held characters from being decoded again for every token."""
+        last = self._pending[-_HELD_TOKENS:]
+        # These may start inside a character, which spoils at most three and never the held one.
+        if (length := len(_decode(self._tokenizer, last))) > 3:
+            self._settled, self._pending, self._shown = [], last, length - 1
 
 
 def _decode(tokenizer: Any, token_ids: list[int]) -> str:

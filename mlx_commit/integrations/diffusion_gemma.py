@@ -48,6 +48,7 @@ from mlx_commit.integrations.hub import (
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, judged_at
 from mlx_commit.integrations.thoughts import AnswerStream, without_thoughts
+from mlx_commit.integrations.weights import without_strays
 
 _RESOLUTIONS = {"exact": None, "sparse": 4096}
 # mlx-vlm's schedule, for a config that has none.
@@ -308,7 +309,7 @@ def load_diffusion(
     require_kind(name, "diffusion")
     tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
     folder = model_folder(name, trust_remote_code=trust_remote_code)
-    with loading(name):
-        module = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+    with loading(name), without_strays(folder) as checked:
+        module = load_model(checked, lazy=True, trust_remote_code=trust_remote_code)
         config = with_generation_settings(load_config(folder), folder, tokenizer)
         return DiffusionLM(prepare_weights(module), tokenizer, config, self_conditioning)

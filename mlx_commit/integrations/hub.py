@@ -2,42 +2,21 @@
 
 import contextlib
 import functools
-import gc
 import json
 import logging
-import shlex
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import mlx.core as mx
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import (
-    HFValidationError,
-    IncompleteSnapshotError,
-    LocalEntryNotFoundError,
-)
 
 from mlx_commit.integrations import weights
+from mlx_commit.integrations.repository import locate
 from mlx_commit.integrations.text import end_ids
 
 Kind = Literal["masked", "causal", "diffusion", "speech"]
 
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    "model.safetensors.index.json",
-    "*token*.json",
-    "*.jinja",
-    "*.model",
-    "*.tiktoken",
-    "merges.txt",
-    "vocab.*",
-]
-# A custom tokenizer may read files of any name.
-_CODE_FILES = ["*.py", "*.json", "*.txt"]
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.tiktoken")
 _MAX_CAUSE_LENGTH = 400
 _BLOCK_DIFFUSION = ("llada2_moe", "nemotron_labs_diffusion")
@@ -51,10 +30,7 @@ _USES: dict[Kind, str] = {
 
 def read_config(name: str | Path) -> dict[str, Any]:
     """A model's `config.json`, and no other download."""
-    if name == "":  # as an unset shell variable gives; Path would read it as the current folder
-        raise ValueError("the model's name is empty; give a hub name or a folder")
-    folder = Path(name).expanduser()
-    path = folder / "config.json" if folder.exists() else _download_config(str(name))
+    path = locate(name).fetch(["config.json"]) / "config.json"
     if not path.is_file():
         raise ValueError(f"{name} is not a model folder: it has no config.json")
     config = read_settings(path)
@@ -96,8 +72,7 @@ def require_kind(name: str | Path, *kinds: Kind) -> tuple[Kind, dict[str, Any]]:
     if config["model_type"] in _BLOCK_DIFFUSION:
         raise ValueError(
             f"{name} has a loop of its own in mlx-vlm; to run that on our kernels, use "
-            f"`mlx-commit run mlx_vlm.generate --model {shlex.quote(str(name))} --prompt ...`, "
-            "or mlx_commit.patch() in Python"
+            "mlx_commit.patch(), or `mlx-commit run mlx_vlm.generate`"
         )
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     found = _USES[kind] if kind else f"a {architecture}, which is not supported"
@@ -107,9 +82,7 @@ def require_kind(name: str | Path, *kinds: Kind) -> tuple[Kind, dict[str, Any]]:
 def tokenizer_folder(name: str | Path, *, trust_remote_code: bool = False) -> Path:
     """The folder with a model's configs and tokenizer. Its weights are not downloaded."""
     config = read_config(name)
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        folder = _download(str(name), _small_files(trust_remote_code), _has_tokenizer)
+    folder = locate(name).with_small_files()
     if not _has_tokenizer(folder):
         example = " (such as openai/whisper-tiny)" if model_kind(config) == "speech" else ""
         raise ValueError(
@@ -119,22 +92,19 @@ def tokenizer_folder(name: str | Path, *, trust_remote_code: bool = False) -> Pa
         )
     if not trust_remote_code and (config.get("model_file") or _needs_tokenizer_code(folder)):
         raise ValueError(
-            f"{name} needs Python code of its own; read it, and if you trust it pass "
-            "--trust-remote-code (trust_remote_code=True in Python)"
+            f"{name} needs Python code of its own; "
+            "read it, and if you trust it set trust_remote_code"
         )
     return folder
 
 
 def model_folder(name: str | Path, *, trust_remote_code: bool = False) -> Path:
     """The folder with a model's config, tokenizer and safetensors, downloaded if need be."""
-    folder = tokenizer_folder(name, trust_remote_code=trust_remote_code)
-    if not Path(name).expanduser().exists():
-        patterns = [*_small_files(trust_remote_code), *weights.PATTERNS]
-        folder = _download(str(name), patterns, weights.is_complete)
+    tokenizer_folder(name, trust_remote_code=trust_remote_code)
     with loading(name):
-        for path in weights.weight_files(folder):
-            weights.check_file(path)
-    return folder
+        repository = locate(name)
+        repository.weight_files()
+    return repository.folder
 
 
 def load_tokenizer(name: str | Path, *, trust_remote_code: bool = False) -> Any:
@@ -199,30 +169,6 @@ def prepare_weights(module: Any) -> Any:
     return module
 
 
-def _download(name: str, patterns: list[str], is_usable: Callable[[Path], bool]) -> Path:
-    """The cached folder of a hub model, with the top-level files that match `patterns`."""
-    fetch = functools.partial(
-        snapshot_download, name, allow_patterns=patterns, ignore_patterns=weights.IGNORED
-    )
-    # The hub draws a progress bar even with nothing to fetch, so look in its cache first.
-    with contextlib.suppress(OSError):
-        if is_usable(folder := Path(fetch(local_files_only=True))):
-            return folder
-    try:
-        folder = Path(fetch())
-    except IncompleteSnapshotError as error:
-        # Offline, what another library has cached may be all that is needed.
-        if not is_usable(folder := Path(error.snapshot_path)):
-            raise
-    # Its bars close only once collected, and until then our output would land on top of them.
-    gc.collect()
-    return folder
-
-
-def _small_files(trust_remote_code: bool) -> list[str]:
-    return _SMALL_FILES + _CODE_FILES if trust_remote_code else _SMALL_FILES
-
-
 def _has_tokenizer(folder: Path) -> bool:
     files = (path for pattern in _VOCABULARIES for path in folder.glob(pattern))
     return any(not path.name.startswith(".") for path in files) or _names_tokenizer_code(folder)
@@ -250,24 +196,6 @@ def _needs_tokenizer_code(folder: Path) -> bool:
 def _note_stand_in(folder: Path, stand_in: str) -> None:
     """Cached, so that it is said once for each folder."""
     logging.getLogger(__name__).warning(
-        "-- using transformers' %s; --trust-remote-code would run the model's own tokenizer",
+        "using transformers' %s; trust_remote_code would run the model's own tokenizer",
         stand_in,
     )
-
-
-@functools.cache
-def _download_config(name: str) -> Path:
-    try:
-        return Path(hf_hub_download(name, "config.json"))
-    except HFValidationError as error:
-        raise ValueError(f"{name} is neither a folder nor a hub name like owner/model") from error
-    except OSError as error:
-        problem = (
-            "could not be fetched from"
-            if isinstance(error, LocalEntryNotFoundError)
-            else "is not available on"
-        )
-        raise ValueError(
-            f"{name} is not a folder and {problem} the Hugging Face Hub; "
-            "check the name, your connection and, for a gated model, your login"
-        ) from error

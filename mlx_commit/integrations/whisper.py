@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -38,6 +38,7 @@ _UNSURE_LOG_PROBABILITY = -1.0
 # As in OpenAI's reference, a text that is unsure or repeats itself is drawn again, ever hotter.
 _REPETITIVE_COMPRESSION = 2.4
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+_MAX_CHARACTERS_PER_SECOND = 40  # twice the rate of quick speech
 
 
 class Segment(NamedTuple):
@@ -50,17 +51,30 @@ class Segment(NamedTuple):
     stop_reason: str
     """That of the loop, or `silence`."""
     forward_passes: int
+    doubt: Literal["unsure", "repetitive"] | None = None
+    """The check that the text failed, if no better attempt passed."""
 
 
 class _Attempt(NamedTuple):
     text: str
     stop_reason: str
     forward_passes: int
-    is_unsure: bool
+    log_probability: float
+    """The mean over its tokens."""
+    sampling: Sampling
+
+    @property
+    def is_unsure(self) -> bool:
+        return self.log_probability < _UNSURE_LOG_PROBABILITY
 
     @property
     def is_repetitive(self) -> bool:
         return self.stop_reason == "loop" or compression_ratio(self.text) > _REPETITIVE_COMPRESSION
+
+    def is_loop(self, seconds: float) -> bool:
+        """Speech may repeat itself too, but it ends, and it fits in the time that there was."""
+        fits = len(self.text) <= _MAX_CHARACTERS_PER_SECOND * seconds
+        return self.is_repetitive and not (self.stop_reason == "stop" and fits)
 
 
 class AudioDecoder:
@@ -114,9 +128,13 @@ class Whisper:
         *,
         language: str | None = None,
         sampling: Sampling = GREEDY,
-        max_repeats: MaxRepeats = "auto",
+        max_repeats: MaxRepeats = None,
     ) -> Iterator[Segment]:
-        """Transcribe 16 kHz mono samples. With no `language`, the first speech decides it."""
+        """Transcribe 16 kHz mono samples. With no `language`, the first speech decides it.
+
+        The loop guard would cut speech that really repeats, so unless `max_repeats` asks for it,
+        it serves only in a window that has already looped.
+        """
         known = self.languages or ["en"]
         if language is not None and language not in known:
             raise ValueError(f"unknown language {language!r}; this model has {', '.join(known)}")
@@ -158,18 +176,34 @@ class Whisper:
             sampling, suppress_ids=tuple(sorted(banned)), seed=sampling.pick_seed()
         )
 
-        passes = 1
+        seconds, attempts = silent.end - silent.start, []
+        expects_silence = float(no_speech) > _NO_SPEECH_PROBABILITY
+        guarded = dataclasses.replace(stopping, max_repeats=max_repeats or "auto")
         hotter = [value for value in _RETRY_TEMPERATURES if value > sampling.temperature]
         for temperature in (sampling.temperature, *hotter):
             heated = dataclasses.replace(sampling, temperature=temperature)
-            attempt = self._attempt(decoder, prompt, stopping, heated)
-            passes += attempt.forward_passes
-            if attempt.is_unsure and float(no_speech) > _NO_SPEECH_PROBABILITY:
-                return silent._replace(forward_passes=passes)
-            if not attempt.is_unsure and not attempt.is_repetitive:
+            attempts.append(self._attempt(decoder, prompt, stopping, heated))
+            # A model is very sure of a loop, so that ranks last whatever its probability.
+            best = max(attempts, key=lambda each: (not each.is_loop(seconds), each.log_probability))
+            is_good = not best.is_unsure and not best.is_repetitive
+            if is_good or (best.is_unsure and expects_silence):
                 break
-        return Segment(
-            silent.start, silent.end, attempt.text, language or "en", attempt.stop_reason, passes
+            if best.is_loop(seconds):  # Further loops need not run to the end of the context.
+                stopping = guarded
+
+        passes = 1 + sum(attempt.forward_passes for attempt in attempts)
+        if expects_silence and (best.is_unsure or best.is_loop(seconds)):
+            return silent._replace(forward_passes=passes)
+        if best.is_loop(seconds) and best.stop_reason != "loop":
+            # Every attempt looped. The guard ends the best one soon after its loop begins.
+            best = self._attempt(decoder, prompt, guarded, best.sampling)
+            passes += best.forward_passes
+        return silent._replace(
+            text=best.text,
+            language=language or "en",
+            stop_reason=best.stop_reason,
+            forward_passes=passes,
+            doubt="repetitive" if best.is_repetitive else "unsure" if best.is_unsure else None,
         )
 
     def _attempt(
@@ -198,7 +232,8 @@ class Whisper:
             decode_text(self.tokenizer, words).strip(),
             str(result.stop_reason),
             result.forward_passes,
-            is_unsure=float(mx.log(confidence).mean()) < _UNSURE_LOG_PROBABILITY,
+            float(mx.log(confidence).mean()),
+            sampling,
         )
 
 

@@ -1,8 +1,6 @@
 import json
 import random
-from unittest import mock
 
-import huggingface_hub
 import mlx.core as mx
 import pytest
 
@@ -63,16 +61,35 @@ def test_a_damaged_file(tmp_path, damage, message):
 def test_missing_checkpoints(tmp_path):
     with pytest.raises(ValueError, match=r"has no model\.safetensors"):
         read_headers(tmp_path)
-    with pytest.raises(ValueError, match="is not a file or folder"):
+    with pytest.raises(ValueError, match="neither a folder nor a hub name"):
         read_headers(tmp_path / "absent")
 
 
-def test_a_hub_model_is_not_downloaded(tmp_path, monkeypatch):
-    write_tensors(tmp_path / "model.safetensors", {"a": (4,)})
-    metadata = huggingface_hub.get_local_safetensors_metadata(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", {"org/name": metadata}.get)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
-    assert read_headers("org/name") == read_headers(tmp_path)
+BNB = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", "quant_state.bitsandbytes__nf4")
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype", "parts"),
+    [
+        ("x.weight", mx.uint8, [f"x.weight.{part}" for part in BNB]),
+        ("x.weight", mx.bfloat16, [f"x.weight.{part}" for part in BNB]),
+        ("x.weight", mx.int8, ["x.SCB", "x.weight_format"]),
+        ("x.weight_packed", mx.int32, ["x.weight_scale", "x.weight_shape", "x.weight_zero_point"]),
+        ("x.weight_packed", mx.uint8, ["x.weight_global_scale", "x.input_global_scale"]),
+        ("x.gate_up_proj_blocks", mx.uint8, ["x.gate_up_proj_scales"]),
+        ("x.mlp1_weight.blocks", mx.uint8, ["x.mlp1_weight.scales"]),
+        ("x.qweight", mx.int32, ["x.qzeros", "x.scales", "x.g_idx"]),
+        ("x.weight", mx.int8, []),
+    ],
+)
+def test_other_libraries_quantised_weights_are_known(tmp_path, weight, dtype, parts):
+    packed, file = mx.ones((2, 64), dtype), tmp_path / "model.safetensors"
+    tensors = {weight: packed, "y.weight": mx.ones((2, 64))} | dict.fromkeys(parts, mx.ones(1))
+    mx.save_safetensors(str(file), tensors)
+    assert [(h.name, h.nbytes, h.quantized) for h in read_headers(file)] == [
+        (weight, packed.nbytes + 4 * len(parts), True),
+        ("y.weight", 512, False),
+    ]
 
 
 def test_a_stale_index_and_stray_files_are_passed_over(tmp_path):
@@ -86,21 +103,6 @@ def test_a_stale_index_and_stray_files_are_passed_over(tmp_path):
     (tmp_path / "model-00001-of-00002.safetensors").unlink()
     with pytest.raises(OSError, match=r"shard model-00001-of-00002\.safetensors is missing"):
         read_headers(tmp_path)
-
-
-def test_a_stale_index_on_the_hub(tmp_path, monkeypatch):
-    file = write_tensors(tmp_path / "model-00001-of-00001.safetensors", {"a": (4,)})
-
-    def stale(name):
-        raise huggingface_hub.errors.RemoteEntryNotFoundError("404", response=mock.Mock())
-
-    def parse(name, filename):
-        return huggingface_hub.parse_local_safetensors_file_metadata(tmp_path / filename)
-
-    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", stale)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: ["README.md", file.name])
-    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", parse)
-    assert read_headers("org/name") == read_headers(file)
 
 
 def damaged(data, source):

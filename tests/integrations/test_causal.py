@@ -250,9 +250,9 @@ def test_a_custom_tokenizer_runs_only_when_trusted(tmp_path, monkeypatch, caplog
     classes = {"AutoTokenizer": [None, "backwards.Backwards"]}
     update(folder / "tokenizer_config.json", auto_map=classes)
     assert load_causal(folder).encode("<5> <6>") == (5, 6)
-    assert "--trust-remote-code" in caplog.text
+    assert "trust_remote_code" in caplog.text
 
     update(folder / "tokenizer_config.json", tokenizer_class="Backwards")
-    with pytest.raises(ValueError, match="--trust-remote-code"):
+    with pytest.raises(ValueError, match="trust_remote_code"):
         load_causal(folder)
     assert load_causal(folder, trust_remote_code=True).encode("<5> <6>") == (6, 5)

@@ -1,19 +1,15 @@
 import json
-import shutil
+from pathlib import Path
 
-import huggingface_hub
 import mlx.core as mx
 import pytest
-from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
-from huggingface_hub.utils import filter_repo_objects
 
-from mlx_commit.evaluation.checkpoint import read_headers, read_tensors
+from mlx_commit.evaluation.checkpoint import read_headers
 from mlx_commit.integrations import hub
 from mlx_commit.integrations.causal import load_causal
 from mlx_commit.integrations.families import load_language_model
 from mlx_commit.integrations.masked import load_masked
 from mlx_commit.integrations.request import Request
-from mlx_commit.integrations.whisper import load_whisper
 from tests.cli.running import run
 from tests.integrations.saved_models import save_bert, save_diffusion_gemma, save_llama
 
@@ -66,35 +62,6 @@ def test_a_path_that_is_not_there():
         hub.read_config("./no/such/folder")
 
 
-def test_a_name_that_the_hub_lacks(monkeypatch):
-    def refuse(*arguments):
-        raise OSError("404 Client Error.\n\nRepository Not Found")
-
-    monkeypatch.setattr(hub, "hf_hub_download", refuse)
-    with pytest.raises(ValueError, match=r"^owner/absent is not a folder and is not available"):
-        hub.read_config("owner/absent")
-
-
-def test_a_cached_model_is_not_fetched_again(tmp_path, monkeypatch):
-    config, online = tmp_path / "config.json", []
-    config.write_text(json.dumps({"model_type": "llama"}))
-
-    def snapshot(name, local_files_only=False, **patterns):
-        if not local_files_only:
-            online.append(name)
-            save_llama(tmp_path)
-        return tmp_path
-
-    monkeypatch.setattr(hub, "_download_config", lambda name: config)
-    monkeypatch.setattr(hub, "snapshot_download", snapshot)
-    assert hub.model_folder("owner/tiny") == hub.model_folder("owner/tiny") == tmp_path
-    assert online == ["owner/tiny"]
-
-
-def file_names(folder):
-    return [path.name for path in folder.iterdir()]
-
-
 COMMANDS = [(save_llama, "generate"), (save_diffusion_gemma, "generate"), (save_bert, "fill")]
 
 
@@ -143,68 +110,45 @@ def test_every_family_honours_suppress_tokens(tmp_path, save, mode):
     assert set(tokens()).isdisjoint(banned)
 
 
-@pytest.fixture
-def fetched(tmp_path, monkeypatch):
-    """The files that get downloaded from a hub whose only model is `tmp_path / "repo"`."""
-    repo, cache, names = tmp_path / "repo", tmp_path / "cache", set()
-    cache.mkdir()
-
-    def snapshot(name, local_files_only=False, **patterns):
-        if not local_files_only:
-            for file in set(filter_repo_objects(file_names(repo), **patterns)) - names:
-                names.add(file)
-                shutil.copy(repo / file, cache)
-        return cache
-
-    monkeypatch.setattr(hub, "_download_config", lambda name: repo / "config.json")
-    monkeypatch.setattr(hub, "snapshot_download", snapshot)
-    return names
+def logits_of(folder):
+    return load_causal(folder).model()((5, 6), 1)
 
 
-def test_only_one_copy_of_the_weights_is_downloaded(tmp_path, fetched):
-    for name in ("model.fp32-00001-of-00002.safetensors", "model.fp16.safetensors", "custom.py"):
-        (save_llama(tmp_path / "repo") / name).touch()
-    hub.model_folder("owner/tiny")
-    assert {name for name in fetched if not name.endswith(".json")} == {"model.safetensors"}
+def index(folder, *files):
+    names = {f"tensor{number}": file for number, file in enumerate(files)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
 
 
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [((), "has no tokenizer.*openai/whisper"), (("tokenizer.json",), "no generation_config.json")],
-)
-def test_what_whisper_lacks_is_said_before_its_weights_are_fetched(
-    tmp_path, fetched, files, message
-):
-    (tmp_path / "repo").mkdir()
-    (tmp_path / "repo/config.json").write_text('{"model_type": "whisper"}')
-    for name in ("weights.safetensors", *files):
-        (tmp_path / "repo" / name).touch()
-    with pytest.raises(ValueError, match=message):
-        load_whisper("owner/whisper")
-    assert "weights.safetensors" not in fetched
+def save_other_weights(folder, name):
+    weights = mx.load(str(folder / "model.safetensors"))
+    mx.save_safetensors(str(folder / name), {key: -value for key, value in weights.items()})
 
 
-@pytest.mark.parametrize("uncached", ["original/tokenizer.model", "spiece.model"])
-def test_a_cache_that_mlx_lm_has_warmed_serves_offline(tmp_path, monkeypatch, uncached):
-    repo, commit = tmp_path / "models--owner--sharded", "0" * 40
-    for name in ("refs", "snapshots"):
-        (repo / name).mkdir(parents=True)
-    (repo / "refs/main").write_text(commit)
-    folder = save_llama(repo / "snapshots" / commit)
-    tensors = list(mx.load(str(folder / "model.safetensors")).items())
-    for n in (1, 2):
-        shard = folder / f"model-0000{n}-of-00002.safetensors"
-        mx.save_safetensors(str(shard), dict(tensors[n - 1 :: 2]))
-    (folder / "model.safetensors").unlink()
-    listing = dict.fromkeys([*file_names(folder), uncached], TreeCacheEntry(1, commit))
-    write_tree_cache(str(repo), commit, listing)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    hub._download_config.cache_clear()
+@pytest.mark.parametrize("has_index", [False, True])
+def test_weights_beside_the_checkpoint_are_not_run(tmp_path, monkeypatch, has_index):
+    expected = logits_of(save_llama(tmp_path))
+    for name in ("model.fp16.safetensors", "model-00002-of-00003.safetensors"):
+        save_other_weights(tmp_path, name)
+    if has_index:
+        index(tmp_path, "model.safetensors")
+    read, load = [], mx.load
+    monkeypatch.setattr(mx, "load", lambda path: read.append(Path(path).name) or load(path))
+    assert mx.array_equal(logits_of(tmp_path), expected)
+    assert read == ["model.safetensors"]
 
-    assert load_causal("owner/sharded").encode("<5>") == (5,)
-    assert (
-        len(read_headers("owner/sharded"))
-        == len(dict(read_tensors("owner/sharded")))
-        == len(tensors)
-    )
+
+def test_two_whole_sets_with_no_index_are_refused_by_name(tmp_path):
+    save_other_weights(save_llama(tmp_path), "model-old.safetensors")
+    with pytest.raises(ValueError, match=r"model-old\.safetensors and model\.safetensors both"):
+        load_causal(tmp_path)
+
+
+@pytest.mark.parametrize("extra", ["mtp.safetensors", "vision/model.safetensors"])
+def test_an_index_may_name_more_than_the_model(tmp_path, extra):
+    expected = logits_of(save_llama(tmp_path))
+    index(tmp_path, "model.safetensors", extra)
+    assert mx.array_equal(logits_of(tmp_path), expected)
+    (tmp_path / "vision").mkdir()
+    mx.save_safetensors(str(tmp_path / extra), {"extra": mx.ones(2)})
+    assert mx.array_equal(logits_of(tmp_path), expected)
+    assert "extra" in {header.name for header in read_headers(tmp_path)}

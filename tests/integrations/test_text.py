@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from mlx_commit.integrations import detokenizer
 from mlx_commit.integrations.detokenizer import TextStream, decode_text
 from mlx_commit.integrations.text import TextModel
 from tests.integrations import tiny_models, tokenizer_kinds
@@ -132,3 +133,16 @@ def test_a_huge_prompt_is_refused_without_its_tokenizer():
         ValueError, match="50,000,000 characters and the model's context holds 8192"
     ):
         TextModel(None, None, {"max_position_embeddings": 8192}).encode("a" * 50_000_000)
+
+
+@pytest.mark.parametrize("kind", [tokenizer_kinds.byte_level, tokenizer_kinds.byte_fallback])
+@pytest.mark.parametrize("character", ["\r", "\N{REPLACEMENT CHARACTER}"])
+def test_a_run_of_held_characters_streams_in_linear_time(monkeypatch, kind, character):
+    tokenizer, lengths, decode = kind(), [], detokenizer._decode
+    monkeypatch.setattr(
+        detokenizer, "_decode", lambda *given: lengths.append(len(given[1])) or decode(*given)
+    )
+    text, stream = f"a{character * 150}\n你{character * 40}🙂", TextStream(tokenizer)
+    pieces = [stream.add([token]) for token in tokenizer.encode(text)]
+    assert "".join(pieces) == text
+    assert max(lengths) < 64

@@ -94,3 +94,28 @@ def test_the_sentence_after_a_repeated_word_survives(tiny, tmp_path):
     # With silence after it, the greedy text is "no" for ever.
     (segment,) = tiny.transcribe(np.pad(speech, (0, audio.N_SAMPLES - len(speech))))
     assert "please close the door" in segment.text.lower()
+
+
+@pytest.mark.models
+def test_a_sentence_that_is_spoken_four_times_is_kept(tiny, tmp_path):
+    sentence = "Please open the door and close the window."
+    (segment,) = tiny.transcribe(speak(" ".join([sentence] * 4), tmp_path / "speech.wav"))
+    assert re.findall(r"\w+", segment.text.lower()) == re.findall(r"\w+", sentence.lower()) * 4
+    assert (segment.stop_reason, segment.doubt) == ("stop", "repetitive")
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(("copies", "kept", "stop_reason"), [(30, 30, "stop"), (999, 21, "loop")])
+def test_only_a_repetition_that_never_ends_is_cut(tiny, monkeypatch, copies, kept, stop_reason):
+    phrase = tiny.tokenizer.encode(" A door.", add_special_tokens=False)
+    script = [*phrase * copies, tiny.tokenizer.eos_token_id]
+
+    def scripted(token_ids, count):
+        logits = mx.full((1, tiny.module.dims.n_vocab), -50.0)
+        return logits.at[0, script[max(len(token_ids) - 4, 0)]].add(50)
+
+    monkeypatch.setattr("mlx_commit.integrations.whisper.AudioDecoder", lambda *_: scripted)
+    monkeypatch.setattr("mlx_commit.integrations.whisper._RETRY_TEMPERATURES", (1.0,))
+    (segment,) = tiny.transcribe(np.ones(30 * SAMPLE_RATE, np.float32))
+    assert (segment.text.count("A door."), segment.stop_reason) == (kept, stop_reason)
+    assert segment.doubt == "repetitive"
