@@ -2,7 +2,7 @@
 
 The reference decodes one token at a time with the original weights. With no other flag, the
 candidate is the model's parallel mode: drafts for a causal model, the default policy for a masked
-one, and blocks for DiffusionGemma.
+one, and blocks for DiffusionGemma. The candidate's flags combine.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Fill the [MASK] holes of a text, several in a pass where the model is sure.
 
-Prints the text, then the tokens that each step committed and why.
+Prints the text, then the tokens that each step committed and why. A jump never fills two
+holes that touch, unless --jump-failure-budget is above 2. BERT's tokens do not record spaces, so
+next to punctuation the spacing is yours.
 """
 
 import argparse
@@ -26,7 +28,7 @@ _WHY = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("text", help="a text with one [MASK] per token, or - for standard input")
+    parser.add_argument("text", help=f"a text with one [MASK] per token, {options.TEXT_HELP}")
     options.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument(
         "--width",

@@ -17,7 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
-    prompt.add_argument("prompt", nargs="?", help="the prompt, or - for standard input")
+    prompt.add_argument("prompt", nargs="?", help=f"the prompt, {options.TEXT_HELP}")
     prompt.add_argument(
         "--prompt",
         "-p",
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=(),
         metavar="TOKEN",
-        help="more tokens to stop at, each an id or a vocabulary entry",
+        help="more tokens to stop at, each an id, a vocabulary entry or the text of one token",
     )
     parser.add_argument(
         "--num-draft-tokens",

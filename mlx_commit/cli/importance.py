@@ -28,7 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--measure", action="store_true", help="read the weights to measure their sensitivity"
     )
-    parser.add_argument("--budget", metavar="SIZE", help="plan for this size: 150MB, 1.5GiB")
+    parser.add_argument(
+        "--budget",
+        metavar="SIZE",
+        help="plan for weights of this size, scales included, and not for activations or the KV "
+        "cache: 150MB (powers of 1000) or 1.5GiB (of 1024)",
+    )
     parser.add_argument(
         "--output", "-o", metavar="FILE", help="save the plan, for `eval --plan` or mlx-lm"
     )

@@ -20,6 +20,10 @@ from mlx_commit.decoding.settings import MaxRepeats
 
 # About four million tokens.
 MAX_TEXT_CHARACTERS = 16_000_000
+TEXT_HELP = (
+    f"or - for UTF-8 on standard input; at most {MAX_TEXT_CHARACTERS:,} characters, "
+    "and 64 for each token of the model's context"
+)
 
 _RULES: dict[str, Callable[..., AcceptanceRule]] = {
     "threshold": lambda value=0.9: Threshold(float(value)),
@@ -85,8 +89,14 @@ def check_self_conditioning(args: argparse.Namespace) -> None:
 
 def add_commit_arguments(parser: argparse.ArgumentParser, *, waiting: bool = True) -> None:
     """Add `--policy`, its flags and `--rule`. `waiting` includes the flags for idle steps."""
-    group = parser.add_argument_group("what a step of a canvas or a block commits")
-    group.add_argument("--policy", metavar="FILE", help="a saved policy; flags override it")
+    group = parser.add_argument_group(
+        "what a step of a canvas or a block commits",
+        "Without --mode, a policy's flags choose the canvas. So does a rule, unless the model "
+        "decodes in blocks. Only diffusion models have idle steps.",
+    )
+    group.add_argument(
+        "--policy", metavar="FILE", help="a saved policy, as `tune` writes; flags override it"
+    )
     defaults = CommitPolicy()
     for name, (kind, meaning) in (_BUDGET_FIELDS | (_WAITING_FIELDS if waiting else {})).items():
         group.add_argument(
@@ -99,7 +109,8 @@ def add_commit_arguments(parser: argparse.ArgumentParser, *, waiting: bool = Tru
         "--rule",
         type=_parse_rule,
         metavar="NAME[:VALUE]",
-        help=f"an acceptance rule in place of the policy: {', '.join(_RULES)}",
+        help=f"an acceptance rule in place of the policy: {', '.join(_RULES)}. The value is "
+        "by default 0.9 for a threshold or a product, 0.1 for the bound, and otherwise 1",
     )
 
 
@@ -117,11 +128,13 @@ def commit_from(args: argparse.Namespace) -> Commit | None:
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling")
-    group.add_argument("--temp", type=float, default=0.0, help="temperature (default: 0, greedy)")
-    group.add_argument(
-        "--top-p", type=float, help="keep the likeliest tokens up to this mass; 0 is off"
+    group = parser.add_argument_group(
+        "sampling",
+        "The filters apply after the temperature, and 0 turns one off. They change which token is "
+        "drawn, but cannot make a guess look sure.",
     )
+    group.add_argument("--temp", type=float, default=0.0, help="temperature (default: 0, greedy)")
+    group.add_argument("--top-p", type=float, help="keep the likeliest tokens up to this mass")
     group.add_argument("--top-k", type=int, help="keep this many of the likeliest tokens")
     group.add_argument("--min-p", type=float, help="drop tokens below this share of the best")
     group.add_argument(
@@ -129,7 +142,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="N",
         help="judge confidence at this multiple of the model's own temperature, "
-        "whatever --temp is (default: 1)",
+        "whatever --temp is; below 1, a pass commits more (default: 1)",
     )
     group.add_argument("--seed", type=int, help="makes sampling repeatable")
 

@@ -1,6 +1,7 @@
 """Write down the speech in an audio file of any length, with Whisper.
 
-The text goes to standard output, a line for each window of up to 30 seconds.
+The text goes to standard output, a line for each window of up to 30 seconds. The model needs
+its tokenizer and generation_config.json beside its weights.
 """
 
 import argparse
@@ -20,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "audio", type=Path, help="WAV, FLAC or MP3; other formats need ffmpeg to be installed"
     )
     options.add_model_argument(parser, DEFAULT_MODEL)
-    parser.add_argument("--language", metavar="CODE", help="such as en or de (default: detected)")
+    parser.add_argument(
+        "--language", metavar="CODE", help="such as en or de (default: from the first speech)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     options.add_repetition_arguments(parser)
 

@@ -52,7 +52,17 @@ def rank_tensors(
 ) -> list[TensorImportance]:
     """The tensors of a file, folder or hub model, most important first.
 
-    Only the headers are read, unless `measure` asks for each tensor's sensitivity.
+    Only the headers are read, unless `measure` asks for each tensor's sensitivity. The score
+    is a weighted sum of five factors in [0, 1]:
+
+    - 0.30 type, told from the name: embeddings and head 1, attention 0.85, norms 0.7, MLP 0.55,
+      and anything else 0.5.
+    - 0.25 position: 1 outside the layers, from 1 towards 0.8 over up to three layers at each end
+      of a stack, and further in from 0.6 to 0.5 at its centre.
+    - 0.20 access: 1 for embeddings and head, and otherwise 0.8.
+    - 0.15 sensitivity: 0.5 unless measured. Then it is higher for a tensor that keeps more of its
+      8-bit quality at 4 bits; see `sensitivity_score`.
+    - 0.10 smallness: one less its bytes over those of the largest tensor.
     """
     headers = read_headers(model)
     measured = {}

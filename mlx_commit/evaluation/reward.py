@@ -10,9 +10,29 @@ from .agreement import token_match
 
 @dataclasses.dataclass(frozen=True)
 class RewardWeights:
-    """Every number in the reward. A weight is named after its component."""
+    """Every number in the reward. A weight is named after its component.
 
-    # Per step, each divided by the length. Their sum is kept within +-step_cap.
+    A prompt's reward is the sum of the components, and a policy's is the mean over prompts. Counts
+    are divided by the length of the longer output. "Right" means equal to the reference, and
+    confidence is the policy's own. An empty output earns nothing above 0.
+
+    Counted at each step, with their sum over a decode kept within `step_cap` of 0:
+        progress: Positions committed, once each.
+        confidence: Their confidence.
+        idle: Subtracts steps that commit nothing new.
+        jump_runs: Subtracts 1 for the first jump in a row after `free_jumps`, then 2, and so on.
+        over_budget: Subtracts passes beyond `pass_budget` times the reference's.
+
+    Counted at the end, each as a share in [0, 1] times its weight and `end_scale`:
+        agreement: The token match.
+        stopping: One less the difference in length.
+        calibration: One less the Brier score: the mean squared gap between a token's confidence
+            and 1 if it is right, or 0 if not.
+        passes_saved: The share of passes saved, times the token match.
+        confident_errors: Subtracts wrong tokens with a confidence of `confident_from` or more.
+        excess_errors: Subtracts wrong tokens beyond the sum of the budgets that steps claimed.
+    """
+
     progress: float = 0.4
     confidence: float = 0.2
     idle: float = 0.3
@@ -20,9 +40,8 @@ class RewardWeights:
     over_budget: float = 0.5
     step_cap: float = 0.75
     free_jumps: int = 2
-    pass_budget: float = 1.0  # as a multiple of the reference's passes
+    pass_budget: float = 1.0
 
-    # At the end, each a share in [0, 1] times its weight and end_scale.
     agreement: float = 0.55
     stopping: float = 0.10
     calibration: float = 0.10
