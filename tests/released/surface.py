@@ -1,6 +1,6 @@
 """What programs can depend on: names, arguments, flags, `--json` keys and stored files.
 
-To record a release, run this in a checkout of it, with this folder copied in:
+To record what a release's manual shows, run this in a checkout of it, with this folder copied in:
 
     python -m tests.released.surface
 """
@@ -11,13 +11,13 @@ import importlib
 import inspect
 import io
 import json
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
-from mlx_commit import CommitPolicy
 from mlx_commit.benchmark import survey, timing
 from mlx_commit.benchmark.workloads import on_logits
 from mlx_commit.cli.main import build_parser, main
@@ -33,25 +33,18 @@ MODULES = [
     *(f"mlx_commit.{name}" for name in ("compat.mk1", "decoding", "evaluation")),
     *(
         f"mlx_commit.integrations.{name}"
-        for name in ("causal", "diffusion_gemma", "lm_sampler", "masked", "whisper")
+        for name in (
+            *("audio", "causal", "diffusion_gemma", "families", "lm_sampler", "masked"),
+            *("patching", "request", "whisper"),
+        )
     ),
 ]
+# The manual calls these classes' methods without naming the classes.
+_RETURNED = "CausalLM", "DiffusionLM", "MaskedLM", "Whisper", "Patch", "BatchDecoding"
+# And it uses these words, but of other things.
+_NAMESAKES = "Sampling.stats", "Sampling.margin"
 # Their keys are tensors, or facts of one machine.
 _KEYED_BY_DATA = {"bits", "device", "other_backends"}
-POLICY = {
-    "failure_budget": 0.3,
-    "jump_failure_budget": 1.5,
-    "stagnation_threshold": 7,
-    "min_progress": 0.01,
-    "max_ponder_steps": None,
-    "stop_token_ids": (106, 1),
-    "eps": 1e-5,
-    "entropy_weight": 0.5,
-    "confidence_power": 3.0,
-    "top_k": 40,
-    "min_p": 0.05,
-    "target_confidence": 0.8,
-}
 
 
 def parameters(function):
@@ -159,12 +152,30 @@ def _paths(value, prefix=""):
                 yield from _paths(item, f"{prefix}.{key}")
 
 
+def shown(names, flags, json_keys):
+    """The part of each that the manual's code names. A parameter that it does not is None."""
+    root = FOLDER.parents[1]
+    text = "".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    words = {"__call__", *_RETURNED, *re.findall(r"\w+|(?<![\w-])--?[a-z][\w-]*", code)}
+
+    def is_shown(path):
+        return path not in _NAMESAKES and words.issuperset(re.findall(r"[\w-]+", path))
+
+    return {
+        "names": {
+            path: [x if x.endswith(" required") or x.split()[0] in words else None for x in listed]
+            for path, listed in names.items()
+            if is_shown(path.partition(":")[2])
+        },
+        "flags": {command: [*filter(is_shown, listed)] for command, listed in flags.items()},
+        "json_keys": {command: [*filter(is_shown, keys)] for command, keys in json_keys.items()},
+    }
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        keys = {command: json_keys(command, scratch) for command in _commands(scratch)}
-        (FOLDER / "plan.json").write_bytes((scratch / "plan.json").read_bytes())
-    CommitPolicy(**POLICY).save(FOLDER / "policy.json")
-    sections = {"names": names(), "flags": flags(), "json_keys": keys}
+        keys = {command: json_keys(command, Path(name)) for command in _commands(Path(name))}
+    sections = shown(names(), flags(), keys)
     lines = (json.dumps([kind, *item]) for kind, x in sections.items() for item in x.items())
     (FOLDER / "surface.jsonl").write_text("\n".join(lines) + "\n")

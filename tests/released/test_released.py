@@ -1,4 +1,4 @@
-"""What commit d0447ae offered still works. surface.py recorded it there."""
+"""What the manual of commit 46b72e2 shows still works, and the files of d0447ae still open."""
 
 import json
 
@@ -17,23 +17,41 @@ for kind, name, value in map(
 
 # A call that leaves these out works as before, with a default that corrects a wrong result.
 CORRECTED_DEFAULTS = {
-    # A limit of five repeats cut tables and rules short, and let looping phrases through.
+    # The loop guard cut short text that really repeats.
     (f"mlx_commit.{path}", "max_repeats")
     for path in (
         "decoding:Stopping",
         "integrations.causal:CausalLM.stopping",
         "integrations.diffusion_gemma:DiffusionLM.stopping",
         "integrations.masked:MaskedLM.stopping",
+        "integrations.request:Request",
         "integrations.whisper:Whisper.transcribe",
     )
+}
+POLICY = {
+    "failure_budget": 0.3,
+    "jump_failure_budget": 1.5,
+    "stagnation_threshold": 7,
+    "min_progress": 0.01,
+    "max_ponder_steps": None,
+    "stop_token_ids": (106, 1),
+    "eps": 1e-5,
+    "entropy_weight": 0.5,
+    "confidence_power": 3.0,
+    "top_k": 40,
+    "min_p": 0.05,
+    "target_confidence": 0.8,
 }
 
 
 def breaks(path, released, current):
     """How a call that fitted the released parameters could fail or change now."""
-    released, current = ([x.split(" ", 2) for x in each] for each in (released, current))
+    current = [x.split(" ", 2) for x in current]
     known = {name: (place, kind, default) for place, (name, kind, default) in enumerate(current)}
-    for place, (name, kind, default) in enumerate(released):
+    for place, parameter in enumerate(released):
+        if parameter is None:
+            continue
+        name, kind, default = parameter.split(" ", 2)
         if name not in known:
             yield f"{path} has lost {name}"
             continue
@@ -85,7 +103,7 @@ def test_json_keys(command, tmp_path):
 
 
 def test_a_policy_file_opens_whole():
-    assert CommitPolicy.load(surface.FOLDER / "policy.json") == CommitPolicy(**surface.POLICY)
+    assert CommitPolicy.load(surface.FOLDER / "policy.json") == CommitPolicy(**POLICY)
 
 
 def test_a_plan_file_opens_whole():
