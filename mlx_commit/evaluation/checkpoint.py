@@ -17,7 +17,7 @@ from mlx_commit.integrations.repository import asking_hub, locate
 
 FLOAT_DTYPES = {"F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
 # A quantised weight is stored under one of these endings, in a dtype that is no wide float.
-_PACKED = (".weight", ".qweight", ".weight_packed", "_blocks", ".blocks", "")
+_PACKED = (".weight", ".qweight", ".weight_packed", ".compressed", "_blocks", ".blocks", "")
 _PART = re.compile(
     r"""(?P<module>.*?)(
         [._]scales | \.(biases|global_scale)  # MLX and gpt-oss

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import shlex
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,7 +73,8 @@ def require_kind(name: str | Path, *kinds: Kind) -> tuple[Kind, dict[str, Any]]:
     if config["model_type"] in _BLOCK_DIFFUSION:
         raise ValueError(
             f"{name} has a loop of its own in mlx-vlm; to run that on our kernels, use "
-            "mlx_commit.patch(), or `mlx-commit run mlx_vlm.generate`"
+            f"`mlx-commit run mlx_vlm.generate --model {shlex.quote(str(name))} --prompt ...`, "
+            "or mlx_commit.patch() in Python"
         )
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     found = _USES[kind] if kind else f"a {architecture}, which is not supported"

@@ -11,7 +11,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
 
 from mlx_commit.files import write_file
 from mlx_commit.integrations import weights
@@ -101,14 +102,12 @@ def _on_hub(name: str) -> Repository:
     """Cached, so that all of a model's files come from one commit."""
     with asking_hub(name):
         try:
-            info = hub.model_info(name, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+            info = hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except Exception:
             with contextlib.suppress(errors.LocalEntryNotFoundError):
                 return _cached(name)
             raise
-    storage = Path(hub.constants.HF_HUB_CACHE) / hub.file_download.repo_folder_name(
-        repo_id=name, repo_type="model"
-    )
+    storage = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
     files = frozenset(file.rfilename for file in info.siblings or ())
     return Repository(name, storage / "snapshots" / str(info.sha), info.sha, files)
 

@@ -168,7 +168,7 @@ def test_bad_input_is_refused_before_the_model_loads(capsys, tmp_path):
     suite.write_text('{"prompt": "fine"}\n{"prompt": oops}\n')
     for arguments, message in [
         (["--suite", str(suite)], "line 2"),
-        (["--suite", "coding", "--plan", str(suite)], "not a precision plan"),
+        (["--suite", "coding", "--plan", str(suite)], "Cannot read the precision plan"),
         (["--mode", "draft", "--failure-budget", "1"], "needs --mode canvas"),
     ]:
         assert main(["eval", "--model", str(tmp_path / "absent"), *arguments]) == 1

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import threading
 
 import huggingface_hub
@@ -102,6 +105,17 @@ def test_behind_a_refusing_proxy_the_cache_serves(server, monkeypatch, capsys):
 
 def test_a_name_that_the_hub_lacks(server, capsys):
     assert "owner/absent is not a folder" in run(capsys, "importance", "owner/absent").error()
+
+
+def test_a_new_process_finds_the_model(server):
+    settings = {
+        "HF_ENDPOINT": server.url,
+        "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    }
+    command = [sys.executable, "-m", "mlx_commit", "importance", NAME, "--measure"]
+    output = subprocess.check_output(command, env=os.environ | settings, text=True)
+    assert "lm_head.weight" in output
 
 
 def test_a_cache_that_mlx_lm_has_filled_serves_offline(server, monkeypatch):
