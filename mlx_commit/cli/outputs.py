@@ -61,6 +61,9 @@ def _is_of_model(path: Path, model: str) -> bool:
     place = Path(model).expanduser()
     if not place.exists() or not target.exists():
         return False
+    if target.is_relative_to(place.resolve()):
+        return not _is_earlier_output(target)
+    # The model's files may be links to other places, or lie beside a safetensors file.
     beside = (place if place.is_dir() else place.parent).iterdir()
     return any(_is_same(target, file) and not _is_earlier_output(file) for file in beside)
 

@@ -18,6 +18,8 @@ def files(tmp_path, monkeypatch):
     save_llama(tmp_path / "llama")
     save_bert(tmp_path / "bert")
     CommitPolicy().save("tuned-policy.json")
+    (tmp_path / "llama/vision").mkdir()
+    (tmp_path / "llama/vision/config.json").write_text("{}")
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache/blob").write_text("weights")
     (tmp_path / "link").symlink_to("llama/config.json")
@@ -31,6 +33,7 @@ def files(tmp_path, monkeypatch):
         "importance llama --budget 1MB -o llama/model.safetensors",
         "importance llama --budget 1MB -o llama/model-2.safetensors",
         "importance llama/model.safetensors --budget 1MB -o llama/config.json",
+        "importance llama --budget 1MB -o llama/vision/config.json",
         "importance llama --budget 1MB -o link",
         "importance llama --budget 1MB -o twin",
         "importance llama --budget 1MB -o cache/blob",
