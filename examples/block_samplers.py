@@ -21,13 +21,18 @@ def llada(model, mask, prompts, stopping, *, width, steps, temperature=0.0, end_
     blocks = Blocks(
         width, mask_id=mask, steps=steps, tokens=even_share, end_confidence=end_confidence
     )
-    sampling = Sampling(temperature, score_temperature=1.0)
+    sampling = Sampling(temperature)
     model = masked_block_model(model, later_mask_id=mask)
     return decode_blocks(model, prompts, blocks, stopping, sampling=sampling)
 
 
-def dream(model, mask, prompts, stopping, *, steps, rank_by="entropy", end_time=1e-3):
-    """One block. As time falls from 1 to `end_time`, the share of open positions falls with it."""
+def dream(
+    model, mask, prompts, stopping, *, steps, temperature=0.0, rank_by="entropy", end_time=1e-3
+):
+    """One block. As time falls from 1 to `end_time`, the share of open positions falls with it.
+
+    Unlike the others, it judges at the temperature of its draws.
+    """
 
     def tokens(at):
         now, then = (1 - (1 - end_time) * step / at.steps for step in (at.step, at.step + 1))
@@ -37,7 +42,8 @@ def dream(model, mask, prompts, stopping, *, steps, rank_by="entropy", end_time=
         return model(token_ids, tuple(max(position - 1, 0) for position in positions))
 
     blocks = Blocks(stopping.max_tokens, mask_id=mask, steps=steps, tokens=tokens, rank_by=rank_by)
-    return decode_blocks(masked_block_model(shifted), prompts, blocks, stopping)
+    sampling = Sampling(temperature, score_temperature=temperature or None)
+    return decode_blocks(masked_block_model(shifted), prompts, blocks, stopping, sampling=sampling)
 
 
 def fast_dllm(model, mask, prompts, stopping, *, width, threshold=0.9, factor=None):
@@ -48,8 +54,13 @@ def fast_dllm(model, mask, prompts, stopping, *, width, threshold=0.9, factor=No
 
 
 def sdar(model, mask, prompts, stopping, *, width, steps, threshold=0.9):
-    """All above a threshold, and never fewer than an even share. It sees no later block."""
-    blocks = Blocks(width, mask_id=mask, steps=steps, tokens=even_share)
+    """All above a threshold, and never fewer than an even share. It sees no later block.
+
+    Its blocks are counted from the start of the sequence, so the prompt's end shares the first.
+    """
+    blocks = Blocks(
+        width, mask_id=mask, steps=steps, tokens=even_share, min_width=width, aligned=True
+    )
     rule = Threshold(threshold, strict=True, at_least_one=False)
     return decode_blocks(masked_block_model(model), prompts, blocks, stopping, commit=rule)
 

@@ -14,6 +14,7 @@ from mlx_commit.decoding import Decoding, Result, Sampling, Step
 STOPS = {
     "stop": "an end token",
     "length": "the token limit",
+    "grammar": "the end of the grammar",
     "loop": "the loop guard (--max-repeats 0 turns it off)",
 }
 

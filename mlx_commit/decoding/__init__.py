@@ -4,8 +4,8 @@ from mlx_commit.decoding.adapters import decode_causal_canvas, decode_masks, mas
 from mlx_commit.decoding.autoregressive import decode_tokens
 from mlx_commit.decoding.blocks import Blocks, decode_blocks
 from mlx_commit.decoding.canvas import Canvas, decode_canvas
-from mlx_commit.decoding.deciders import Commit
-from mlx_commit.decoding.lookup import PromptLookup
+from mlx_commit.decoding.decision import Commit
+from mlx_commit.decoding.drafters import PromptLookup
 from mlx_commit.decoding.protocols import (
     BlockModel,
     BlockRow,
@@ -14,20 +14,23 @@ from mlx_commit.decoding.protocols import (
     CausalModel,
     Drafter,
     FeedbackModel,
+    Grammar,
     LastStep,
     MaskedModel,
     TokenIds,
 )
-from mlx_commit.decoding.results import DecodeError, DecodeInterrupt, Decoding, Result, Step
+from mlx_commit.decoding.results import DecodeError, DecodeInterrupt, Result, Step
+from mlx_commit.decoding.sampler import BatchSampler
 from mlx_commit.decoding.schedules import EarlyStop, Progress, even_share, linear
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
 from mlx_commit.decoding.state import Unshifted
-from mlx_commit.decoding.stepping import BatchDecoding
+from mlx_commit.decoding.stepping import BatchDecoding, Decoding
 from mlx_commit.decoding.views import TokenView
 
 __all__ = [
     "GREEDY",
     "BatchDecoding",
+    "BatchSampler",
     "BlockModel",
     "BlockRow",
     "Blocks",
@@ -42,6 +45,7 @@ __all__ = [
     "Drafter",
     "EarlyStop",
     "FeedbackModel",
+    "Grammar",
     "LastStep",
     "MaskedModel",
     "Progress",

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_commit import JUMP_FAILURE_BUDGET, CommitPolicy
 from mlx_commit.decoding.canvas import Canvas, Rolling, RollingRow, decode_canvas
 from mlx_commit.decoding.checks import check_logits, checked_ids, require_function, require_type
-from mlx_commit.decoding.deciders import Commit
+from mlx_commit.decoding.decision import Commit
+from mlx_commit.decoding.guesses import Guesses
 from mlx_commit.decoding.protocols import (
     BlockModel,
     BlockRow,
@@ -16,11 +18,12 @@ from mlx_commit.decoding.protocols import (
     CanvasRow,
     CausalModel,
     MaskedModel,
+    TokenIds,
 )
-from mlx_commit.decoding.results import Decoding, Step
-from mlx_commit.decoding.rows import Guesses
+from mlx_commit.decoding.results import Step
+from mlx_commit.decoding.rows import RowSettings
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
-from mlx_commit.decoding.stepping import BatchDecoding, RowSettings
+from mlx_commit.decoding.stepping import Decoding
 from mlx_commit.ops.arguments import integer
 
 FILL_WIDTH = 32
@@ -52,42 +55,53 @@ def decode_masks(
         raise ValueError(f"there is nothing to fill: no token is the mask id {mask_id!r}")
     canvas = Canvas(min(integer("decode_masks", "width", width, 1), len(holes)), mask_id=mask_id)
 
+    text = _Text(token_ids, holes)
+
     def over_holes(rows: tuple[CanvasRow, ...], _: None) -> tuple[mx.array, None]:
         (row,) = rows
-        text = list(token_ids)
-        for position, token in zip(holes, row.context + row.canvas, strict=False):
-            text[position] = token
         positions = holes[len(row.context) :][: canvas.width]
-        return _as_batch(model(tuple(text), positions), len(positions)), None
+        logits = model(text.filled(row.context + row.canvas), positions)
+        return _as_batch(logits, len(positions)), None
 
-    stopping = Stopping(len(holes), max_repeats=None)
     if isinstance(commit, CommitPolicy):
         commit = dataclasses.replace(commit, stop_token_ids=())
-    sampling = dataclasses.replace(
-        sampling, suppress_ids=tuple(sorted({mask_id, *sampling.suppress_ids}))
+    return Decoding(
+        _Filling(over_holes, canvas, text), [()], Stopping(len(holes)), sampling, commit
     )
-    loop = _Filling(over_holes, canvas, holes)
-    return BatchDecoding(loop, [()], stopping, sampling, commit, None)
+
+
+class _Text(NamedTuple):
+    token_ids: TokenIds
+    holes: tuple[int, ...]
+
+    def filled(self, fills: Sequence[int]) -> TokenIds:
+        text = list(self.token_ids)
+        for position, token in zip(self.holes, fills, strict=False):
+            text[position] = token
+        return tuple(text)
 
 
 class _FillingRow(RollingRow):
-    holes: tuple[int, ...]
+    text: _Text
+
+    def shown(self, tail: TokenIds, count: int | None = None) -> Sequence[int]:
+        return self.text.filled((*self.generated, *tail))
 
     def follow_policy(self, guesses: Guesses, length: int, jumped: bool) -> Step:
         if jumped and self.policy.jump_failure_budget <= JUMP_FAILURE_BUDGET:
-            holes = self.holes[len(self.generated) :]
+            holes = self.text.holes[len(self.generated) :]
             length = next((i for i in range(1, length) if holes[i] == holes[i - 1] + 1), length)
         return super().follow_policy(guesses, length, jumped)
 
 
 class _Filling(Rolling):
-    def __init__(self, model: CanvasModel, canvas: Canvas, holes: tuple[int, ...]) -> None:
+    def __init__(self, model: CanvasModel, canvas: Canvas, text: _Text) -> None:
         super().__init__(model, canvas)
-        self._holes = holes
+        self._text = text
 
-    def new_row(self, index: int, prompt: Sequence[int], settings: RowSettings) -> RollingRow:
-        row = _FillingRow(index, prompt, settings, self.canvas)
-        row.holes = self._holes
+    def new_row(self, index: int, settings: RowSettings) -> RollingRow:
+        row = _FillingRow(index, settings, self.canvas)
+        row.text = self._text
         return row
 
 

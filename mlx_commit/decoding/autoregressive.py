@@ -1,21 +1,19 @@
 """Decoding of causal models: token by token, or several at a time by checking a draft."""
 
 import math
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit import TokenStats
 from mlx_commit.decoding.checks import check_logits, checked_ids, require_function
-from mlx_commit.decoding.device import Clock, Table, read_back, wired_memory
+from mlx_commit.decoding.guesses import Draws, Readout
 from mlx_commit.decoding.protocols import CausalModel, Drafter, TokenIds
-from mlx_commit.decoding.results import Decoding, Step
-from mlx_commit.decoding.rows import Guesses, Row
-from mlx_commit.decoding.sampler import Sampler
+from mlx_commit.decoding.results import Step
+from mlx_commit.decoding.rows import Row, RowSettings
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
-from mlx_commit.decoding.views import TokenView
+from mlx_commit.decoding.stepping import Advance, Decoding, Loop
+from mlx_commit.decoding.views import TokenView, as_read_by, reads_views
 
 
 def decode_tokens(
@@ -32,89 +30,83 @@ def decode_tokens(
     have produced anyway. The tokens are the same with or without one, sampled ones too. No draft
     takes the sequence past the model's `trim_limit`, if it has one.
 
-    Without drafts, a model that has `reads_views` gets its next pass queued before this one is
-    read back, so that the device never waits for the host.
+    Without drafts or a grammar, a model that has `reads_views` gets its next pass queued before
+    this one is read back, so that the device never waits for the host.
     """
-    require_function("model", model)
-    if drafter is not None:
-        require_function("drafter", drafter)
-    row = Row(0, prompt, stopping, sampling)
-    if not row.prompt:
-        raise ValueError("the prompt is empty; a causal model needs at least one start token")
-    loop = _TokenLoop(model, row, drafter)
-    return Decoding(loop.steps(), 1, loop.clock)
+    return Decoding(_TokenLoop(model, drafter), [prompt], [stopping], [sampling])
 
 
-class _TokenLoop:
-    def __init__(self, model: CausalModel, row: Row, drafter: Drafter | None) -> None:
-        self.model, self.row, self.drafter = model, row, drafter
-        self.clock = Clock()
-        self._seed = row.sampling.pick_seed()
-        self._notes: dict[Any, Any] = {}
+class _TokenLoop(Loop[Row]):
+    def __init__(self, model: CausalModel, drafter: Drafter | None) -> None:
+        super().__init__(model)
+        if drafter is not None:
+            require_function("drafter", drafter)
+        self._drafter = drafter
         self._trim_limit = getattr(model, "trim_limit", None) or math.inf
+        self.regroup([])
 
-    def steps(self) -> Iterator[Step]:
-        row, queued = self.row, None
-        with wired_memory:
-            while not row.stop_reason:
-                room = self._room_for_drafts()
-                draft = self._draft(room) if room else ()
-                stats, queued = queued or self._launch(draft), None
-                try:
-                    if not room and row.remaining > 1 and _reads_views(self.model):
-                        queued = self._launch(stats.sampled_ids)
-                finally:  # If the next pass fails, this one's token is still good.
-                    yield self._commit(stats, draft)
+    def new_row(self, index: int, settings: RowSettings) -> Row:
+        if not settings.prompt:
+            raise ValueError("the prompt is empty; a causal model needs at least one start token")
+        return Row(index, settings)
 
-    def _room_for_drafts(self) -> int:
-        if self.drafter is None:
+    def regroup(self, rows: list[Row]) -> None:
+        self._notes: dict[Any, Any] = {}
+        self._queued: Draws | Exception | None = None
+
+    def run_pass(self, rows: list[Row]) -> Advance[Row]:
+        (row,) = rows
+        room = self._room_for_drafts(row)
+        draft = self._draft(row, room) if room else ()
+        draws, self._queued = self._queued or self._launch(row, draft), None
+        if isinstance(draws, Exception):
+            raise draws
+        may_queue = reads_views(self.model) and row.sampling.grammar is None
+        if may_queue and not room and row.remaining > 1:
+            try:
+                self._queued = self._launch(row, draws.stats.sampled_ids[0])
+            except Exception as error:  # This pass's token is still good.
+                self._queued = error
+        with self.clock:
+            readout = Readout(draws, draws.stats.sampled_ids)
+        return lambda *_: _commit(row, readout, draft)
+
+    def _room_for_drafts(self, row: Row) -> int:
+        if self._drafter is None:
             return 0
-        length = len(self.row.prompt) + len(self.row.generated)
-        return int(max(min(self.row.remaining - 1, self._trim_limit - length), 0))
+        length = len(row.prompt) + len(row.generated)
+        return int(max(min(row.remaining - 1, self._trim_limit - length), 0))
 
-    def _draft(self, room: int) -> TokenIds:
-        assert self.drafter is not None
-        view = TokenView(self.row, (), self._notes)
-        return checked_ids("a draft", self.drafter(_as_read_by(self.drafter, view)))[:room]
+    def _draft(self, row: Row, room: int) -> TokenIds:
+        assert self._drafter is not None
+        view = as_read_by(self._drafter, self._view(row, ()))
+        return checked_ids("a draft", self._drafter(view))[:room]
 
-    def _launch(self, tail: TokenIds | mx.array) -> TokenStats:
+    def _launch(self, row: Row, tail: TokenIds | mx.array) -> Draws:
         """Queue the pass over the committed tokens and `tail`: a draft, or an unread token."""
-        view, sampling = TokenView(self.row, tail, self._notes), self.row.sampling
         count = 1 if isinstance(tail, mx.array) else len(tail) + 1
-        token_ids = _as_read_by(self.model, view)
+        token_ids = as_read_by(self.model, self._view(row, tail))
         with self.clock:
             logits = self.model(token_ids, count)
         check_logits(logits, count)
-
-        # Each position is a batch row with its own history and its own key, so that it draws
-        # the same token whichever pass it falls in.
-        ends, window = range(len(view) - count + 1, len(view) + 1), sampling.repetition_window
-        recent: Any = (view[max(end - window, 0) : end] for end in ends)
-        if sampling.repetition_penalty and isinstance(tail, mx.array):
-            recent = view.last(window)
-        generators = (random.Random(f"{self._seed} {end}") for end in ends)
-        stats = Sampler([sampling] * count, recent).stats(logits, generators)
+        after = tail[None] if isinstance(tail, mx.array) else mx.array([tail]) if tail else None
+        draws = self.sampler.propose_next(logits[None], after)
         with self.clock:
-            mx.async_eval(stats.sampled_ids, stats.sampled_confidence, stats.entropy)
-        return stats
+            mx.async_eval(draws)
+        return draws
 
-    def _commit(self, stats: TokenStats, draft: TokenIds) -> Step:
-        with self.clock:
-            token_ids = tuple(read_back(stats.sampled_ids))
-            confidence, entropy = Table(stats.sampled_confidence)[0], Table(stats.entropy)[0]
-        self.row.check_usable(confidence[0])
-        length = 1
-        for guess in draft:
-            if guess != token_ids[length - 1] or math.isnan(confidence[length]):
-                break
-            length += 1
-        guesses = Guesses(token_ids, confidence, entropy)
-        return self.row.commit(guesses, range(length), length, "draft" if draft else "next")
+    def _view(self, row: Row, tail: TokenIds | mx.array) -> TokenView:
+        return TokenView(row.prompt, row.generated, len(row.generated), tail, self._notes)
 
 
-def _reads_views(reader: object) -> bool:
-    return bool(getattr(reader, "reads_views", False))
-
-
-def _as_read_by(reader: object, view: TokenView) -> Any:
-    return view if _reads_views(reader) else view[:]
+def _commit(row: Row, readout: Readout, draft: TokenIds) -> Step:
+    guesses = row.guesses(readout, 0, len(draft) + 1)
+    row.check_usable(guesses.confidence[0])
+    length = 1
+    for guess in draft:
+        if guess != guesses.token_ids[length - 1] or math.isnan(guesses.confidence[length]):
+            break
+        length += 1
+    return row.commit(
+        guesses, range(length), length, "draft" if draft else "next", row.shown(draft)
+    )

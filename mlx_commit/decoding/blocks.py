@@ -3,23 +3,24 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 import mlx.core as mx
 
-from mlx_commit import AcceptanceRule, CommitPolicy, Proposal, Threshold, TokenStats, TopK
+from mlx_commit import AcceptanceRule, CommitPolicy, Proposal, Threshold, TopK
 from mlx_commit.decoding.checks import check_logits, checked_ids, require_function, require_type
-from mlx_commit.decoding.deciders import Commit, WithinBudget, accept_by_row, proposal_for
-from mlx_commit.decoding.device import Table, mask_of, padded_ids, read_back
+from mlx_commit.decoding.decision import Commit, Decision, WithinBudget, may_read, proposal_for
+from mlx_commit.decoding.device import mask_of, padded_ids
+from mlx_commit.decoding.guesses import Draws, Guesses, Readout
 from mlx_commit.decoding.protocols import BlockModel, BlockRow, TokenIds
-from mlx_commit.decoding.results import Reason, Step
-from mlx_commit.decoding.rows import Guesses
-from mlx_commit.decoding.sampler import Sampler, by_row
+from mlx_commit.decoding.results import Step, StepReason
+from mlx_commit.decoding.rows import RandomIds, Row, RowSettings
 from mlx_commit.decoding.schedules import EarlyStop, Progress
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
-from mlx_commit.decoding.stepping import BatchDecoding, BatchRow, Loop, RowSettings
+from mlx_commit.decoding.stepping import Advance, BatchDecoding, Loop
+from mlx_commit.decoding.views import reads_views
 from mlx_commit.ops.acceptance import RuleFunction, as_rule
 from mlx_commit.ops.arguments import integer, number
 
@@ -51,6 +52,8 @@ class Blocks:
         keep_accepted: If false, every position is open again in each step.
         ends_greedy: A block's tokens are the likeliest ones of its last step, at every position.
         min_width: Near the token limit a block shrinks, but not below this.
+        aligned: Blocks are counted from the start of the sequence, as in SDAR, and not from the end
+            of the prompt. The first one then has only the positions that the prompt leaves.
     """
 
     width: int
@@ -68,6 +71,7 @@ class Blocks:
     keep_accepted: bool = True
     ends_greedy: bool = False
     min_width: int = 1
+    aligned: bool = False
 
     def __post_init__(self) -> None:
         if (self.vocab_size is None) == (self.mask_id is None):
@@ -124,44 +128,49 @@ def decode_blocks(
     return BatchDecoding(loop, prompts, stopping, sampling, commit, seeds)
 
 
-class _BlockRow(BatchRow):
+class _BlockRow(Row):
     def __init__(
-        self, index: int, prompt: Sequence[int], settings: RowSettings, loop: "_BlockLoop"
+        self, index: int, settings: RowSettings, blocks: Blocks, noise: Noise | None
     ) -> None:
-        super().__init__(index, prompt, settings)
-        self.blocks = blocks = loop.blocks
-        self._own_noise = loop.noise
-        masks = () if blocks.mask_id is None else (blocks.mask_id,)
-        self.sampling = dataclasses.replace(
-            self.sampling,
-            softcap=self.sampling.softcap or blocks.softcap,
-            suppress_ids=(*masks, *self.sampling.suppress_ids),
-        )
+        super().__init__(index, settings)
+        self.blocks, self._own_noise = blocks, noise
+        if blocks.vocab_size is not None and noise is None:
+            self._noise = RandomIds(settings, blocks.vocab_size)
+        if blocks.softcap and not self.sampling.softcap:
+            self.sampling = dataclasses.replace(self.sampling, softcap=blocks.softcap)
         commit = settings.commit
         self.rule: AcceptanceRule | None = None
         if isinstance(commit, CommitPolicy):
-            self.rule = WithinBudget(commit)
+            self.rule = WithinBudget.of(commit)
             stop_ids = (*self.stopping.stop_token_ids, *commit.stop_token_ids)
             self.stopping = dataclasses.replace(self.stopping, stop_token_ids=stop_ids)
         elif commit is not None or blocks.tokens is None:
-            self.rule = as_rule(_DEFAULT_RULE if commit is None else commit)
+            self.rule = _DEFAULT_RULE if commit is None else commit
         self._start_block()
 
     def _start_block(self) -> None:
-        blocks = self.blocks
-        self.width = min(blocks.width, max(self.remaining, blocks.min_width))
-        self.max_steps = blocks.steps or self.width * (1 if blocks.edit is None else 2)
+        blocks, self._before = self.blocks, len(self.generated)
+        # The positions of this block that the prompt fills.
+        self._lead = (len(self.prompt) + self._before) % blocks.width if blocks.aligned else 0
+        self.width = min(blocks.width - self._lead, max(self.remaining, blocks.min_width))
+        self.max_steps = blocks.steps or (self._lead + self.width) * (2 if blocks.edit else 1)
         self.step = 0
-        self.streamed = 0  # tokens of this block that are already committed
         self.is_open = bytearray([True]) * self.width
         self.block = self._filler()
         self._kept: Guesses | None = None
         self._likeliest: list[TokenIds] = []
 
-    def progress(self) -> Progress:
-        return Progress(self.step, self.max_steps, self.width, self.is_open.count(True))
+    @property
+    def streamed(self) -> int:
+        """The tokens of this block that are already committed."""
+        return len(self.generated) - self._before
 
-    def view(self) -> BlockRow:
+    def progress(self) -> Progress:
+        # A block takes more than its steps only where a grammar has refused their result.
+        step = min(self.step, self.max_steps - 1)
+        return Progress(step, self.max_steps, self._lead + self.width, self.is_open.count(True))
+
+    def view(self, as_view: bool) -> BlockRow:
         blocks, positions = self.blocks, range(self.width)
         temperature = blocks.temperature
         if callable(temperature):
@@ -169,73 +178,73 @@ class _BlockRow(BatchRow):
             number("Blocks", "a scheduled temperature", temperature, 0, above=True)
         is_sparse = blocks.mask_id is not None and not blocks.may_revise and not blocks.early_stop
         wanted = tuple(itertools.compress(positions, self.is_open) if is_sparse else positions)
-        remaining = self.remaining + self.streamed
-        return BlockRow(
-            self.index, self.context, self.block, wanted, remaining, self.step, temperature
-        )
+        context, remaining = self.context(self._before, as_view), self.remaining + self.streamed
+        return BlockRow(self.index, context, self.block, wanted, remaining, self.step, temperature)
+
+    def pending(self) -> list[int]:
+        """At each position, the token that is accepted but not yet committed, or else -1."""
+        held = [-1 if is_open else x for is_open, x in zip(self.is_open, self.block, strict=True)]
+        return [-1] * self.streamed + held[self.streamed :]
 
     def advance(self, drawn: Guesses, likeliest: Guesses, mask: list[bool]) -> Step:
         """Take one step, given its proposals and the positions that were accepted or edited."""
-        blocks, positions = self.blocks, range(self.width)
+        blocks, start, positions = self.blocks, self.streamed, range(self.width)
+        if self.was_refused and self.is_open[start]:
+            mask[start] = True  # The grammar will take this token, if no other.
         was_open = list(itertools.compress(positions, self.is_open))
         accepted = list(itertools.compress(positions, mask))
-        judged = positions if blocks.may_revise else was_open
         if math.isnan(sum(drawn.confidence)):
-            for offset in judged:
-                self.check_usable(drawn.confidence[offset], offset - self.streamed)
-        guesses = self._with_kept(drawn, mask)
+            for offset in positions[start:] if blocks.may_revise else was_open:
+                self.check_usable(drawn.confidence[offset], offset - start)
+        if self._kept is not None and len(was_open) < self.width:
+            kept = (x for x in positions[start:] if not (self.is_open[x] or mask[x]))
+            drawn.restore(self._kept, kept)
         for offset in accepted:
             self.is_open[offset] = False
         self.step += 1
-        is_last = self.step == self.max_steps
+        is_last = self.step >= self.max_steps
         filler = () if is_last else self._filler()
 
-        reason: Reason = "rule" if accepted else "wait"
+        reason: StepReason = "rule" if accepted else "wait"
         is_full = blocks.keep_accepted and True not in self.is_open
         is_done = is_full and (blocks.edit is None or not (was_open or accepted))
         if not is_done and (is_last or self._stops_early(likeliest)):
             is_done, reason = True, "block"
             accepted = sorted({*accepted, *was_open})
-        if is_done and blocks.ends_greedy:
-            guesses = likeliest
-        settled = self.width if is_done else 0 if blocks.may_revise else self.is_open.index(True)
-        start = self.streamed
-        offsets = [offset - start for offset in accepted]
-        step = self.commit(guesses.between(start, self.width), offsets, settled - start, reason)
-
-        if not is_done:
-            self.streamed, self._kept = settled, guesses
-            pairs = zip(self.is_open, filler, guesses.token_ids, strict=True)
-            self.block = tuple([new if is_open else token for is_open, new, token in pairs])
-            if not blocks.keep_accepted:
-                self.is_open = bytearray([True]) * self.width
-        elif not self.stop_reason:
-            self.context += tuple(guesses.token_ids)
+        guesses = likeliest if is_done and blocks.ends_greedy else drawn
+        settled = self.width if is_done else start if blocks.may_revise else self.is_open.index(1)
+        offsets = [offset - start for offset in accepted] if start else accepted
+        shown = self.shown(self.block, self._before)
+        step = self.commit(guesses.between(start), offsets, settled - start, reason, shown)
+        if not self.stop_reason and self.streamed == self.width:
             self._start_block()
+        elif not self.stop_reason:
+            self._go_on(guesses, filler or self._filler(), is_refused=self.streamed < settled)
         return step
+
+    def _go_on(self, guesses: Guesses, filler: TokenIds, is_refused: bool) -> None:
+        """Make the block for the next step. What follows a refused token is open again."""
+        self._kept, start = guesses, self.streamed
+        reopened = bytearray(start).ljust(self.width, b"\1")
+        if is_refused:
+            self.is_open = reopened
+        pairs = zip(self.is_open, filler, guesses.token_ids, strict=True)
+        block = [new if is_open else token for is_open, new, token in pairs]
+        block[:start] = self.generated[self._before :]
+        self.block = tuple(block)
+        if not self.blocks.keep_accepted:
+            self.is_open = reopened
 
     def _filler(self) -> TokenIds:
         """What each position of the block holds if it is open."""
         if self.blocks.mask_id is not None:
             return (self.blocks.mask_id,) * self.width
         if self._own_noise is None:
-            return tuple(self.noise(self.blocks.vocab_size or 0, self.width))
+            return self._noise(self.width)
         token_ids = checked_ids("noise", self._own_noise(self.index, self.width))
         if len(token_ids) != self.width:
             raise ValueError(f"noise returned {len(token_ids)} ids, not {self.width}")
         return token_ids
-
-    def _with_kept(self, drawn: Guesses, mask: list[bool]) -> Guesses:
-        """`drawn`, except where an earlier step's token stands."""
-        if self._kept is None or False not in self.is_open:
-            return drawn
-        ids, confidence, entropy = drawn.token_ids[:], drawn.confidence[:], drawn.entropy[:]
-        kept_ids, kept_confidence, kept_entropy = self._kept
-        for offset in range(self.width):
-            if not (self.is_open[offset] or mask[offset]):
-                ids[offset], confidence[offset] = kept_ids[offset], kept_confidence[offset]
-                entropy[offset] = kept_entropy[offset]
-        return Guesses(ids, confidence, entropy)
 
     def _stops_early(self, likeliest: Guesses) -> bool:
         if self.blocks.early_stop is None:
@@ -246,83 +255,97 @@ class _BlockRow(BatchRow):
 
 class _BlockLoop(Loop[_BlockRow]):
     def __init__(self, model: BlockModel, blocks: Blocks, noise: Noise | None) -> None:
-        super().__init__(model)
+        super().__init__(model, blocks.mask_id)
         if noise is not None:
             require_function("noise", noise)
         self.blocks, self.noise = blocks, noise
         self._edit = None if blocks.edit is None else as_rule(blocks.edit)
+        self._is_scaled = blocks.temperature != 1
+        self.edits_logits |= self._is_scaled
 
-    def new_row(self, index: int, prompt: Sequence[int], settings: RowSettings) -> _BlockRow:
-        return _BlockRow(index, prompt, settings, self)
+    def new_row(self, index: int, settings: RowSettings) -> _BlockRow:
+        return _BlockRow(index, settings, self.blocks, self.noise)
 
-    def run_pass(self, rows: list[_BlockRow]) -> Iterator[Step]:
-        stats, accepted = self._propose(rows)
+    def regroup(self, rows: list[_BlockRow]) -> None:
+        self._decision = Decision([row.rule for row in rows])
+
+    def run_pass(self, rows: list[_BlockRow]) -> Advance[_BlockRow]:
+        decision, quota = self._decision, self._quota(rows)
+        rules = [*decision.rules, quota, self._edit]
+        draws = self._propose(rows, may_read(rules, "margin"))
+        proposal = proposal_for(rules, draws, [row.block for row in rows])
+        accepted = self._accepted(rows, proposal, quota)
         with self.clock:
-            masks = read_back(accepted, stats[:5])
-        tables = [Table(array) for array in stats[:5]]
-        for place, row in enumerate(rows):
-            if not row.stop_reason:
-                ids, confidence, best, best_confidence, entropy = (
-                    table[place][: row.width] for table in tables
-                )
-                drawn = Guesses(ids, confidence, entropy)
-                likeliest = Guesses(best, best_confidence, entropy)
-                yield row.advance(drawn, likeliest, masks[place])
+            readout = Readout(draws, accepted)
+        needs_likeliest = self.blocks.ends_greedy or self.blocks.early_stop is not None
 
-    def _propose(self, rows: list[_BlockRow]) -> tuple[TokenStats, mx.array]:
-        """The statistics `[batch, width]`, and the positions that take their proposal."""
-        views = tuple(row.view() for row in rows)
+        def advance(place: int, row: _BlockRow) -> Step:
+            decision.check(place)
+            drawn = likeliest = row.guesses(readout, place, row.width)
+            if needs_likeliest:
+                likeliest = row.guesses(readout, place, row.width, greedy=True)
+            return row.advance(drawn, likeliest, readout.verdict[place])
+
+        return advance
+
+    def _propose(self, rows: list[_BlockRow], margin: bool) -> Draws:
+        """Call the model. The draws are `[batch, width]`."""
+        as_view = reads_views(self.model)
+        views = tuple(row.view(as_view) for row in rows)
         with self.clock:
             logits = self.model(views)
         check_logits(logits, len(rows), max(len(view.positions) for view in views))
-        width = max(row.width for row in rows)
-        spread = _spreader(views, width)
-        sampler = Sampler(
-            [row.sampling for row in rows],
-            (row.context for row in rows),
-            [view.temperature for view in views],
+        pending, width = None, max(row.width for row in rows)
+        if self.sampler.has_penalties:
+            pending = padded_ids([row.pending() for row in rows])[:, None]
+            if self.blocks.may_revise:  # A token that is judged again must not penalise itself.
+                pending = mx.where(mx.eye(width, dtype=mx.bool_), -1, pending)
+        draws = self.sampler.propose(
+            logits,
+            attempts=[row.attempts for row in rows],
+            pending=pending,
+            firsts=[view.positions.index(r.streamed) for view, r in zip(views, rows, strict=True)],
+            scales=[view.temperature for view in views] if self._is_scaled else None,
+            margin=margin,
         )
-        stats = TokenStats(*map(spread, sampler.stats(logits, (row.generator for row in rows))))
+        return _spread(draws, views, width)
 
-        rules, quota = [row.rule for row in rows], self._quota(rows)
-        canvases = [row.block for row in rows]
-        proposal = proposal_for(
-            [*rules, quota, self._edit], stats, lambda: spread(sampler.margin(logits)), canvases
-        )
+    def _accepted(self, rows: list[_BlockRow], proposal: Proposal, quota: TopK | None) -> mx.array:
+        """The positions that take their proposal."""
+        token_ids = proposal.token_ids
+        assert token_ids is not None
         if self.blocks.end_confidence < 1:
             stop_ids = padded_ids([row.stopping.stop_token_ids for row in rows])
-            is_end = mx.equal(stats.sampled_ids[..., None], stop_ids[:, None]).any(axis=-1)
+            is_end = mx.equal(token_ids[..., None], stop_ids[:, None]).any(axis=-1)
             proposal = _lowered(proposal, mx.where(is_end, self.blocks.end_confidence, 1.0))
-
-        is_open = mask_of([row.is_open for row in rows], width)
-        accepted = accept_by_row(rules, proposal, is_open)
+        is_open = mask_of([row.is_open for row in rows], token_ids.shape[1])
+        accepted = self._decision(proposal, is_open)
         if quota is not None:
             accepted = accepted | quota(proposal, is_open)
         if self._edit is not None:
-            held = padded_ids(canvases)
-            editable = ~is_open & (held >= 0) & (held != stats.sampled_ids)
-            accepted = accepted | self._edit(proposal, editable)
-        return stats, accepted
+            held = padded_ids([row.pending() for row in rows])
+            accepted = accepted | self._edit(proposal, (held >= 0) & (held != token_ids))
+        return accepted
 
     def _quota(self, rows: list[_BlockRow]) -> TopK | None:
         tokens = self.blocks.tokens
         if not callable(tokens):
             return None if tokens is None else TopK(tokens, self.blocks.rank_by)
-        counts = [tokens(row.progress()) for row in rows]
-        checked = [integer("Blocks", "a scheduled number of tokens", x, 0) for x in counts]
-        return TopK(by_row(checked), self.blocks.rank_by)
+        name = "a scheduled number of tokens"
+        counts = [min(integer("Blocks", name, tokens(r.progress()), 0), r.width) for r in rows]
+        return TopK(mx.array(counts), self.blocks.rank_by)
 
 
-def _spreader(views: Sequence[BlockRow], width: int) -> Callable[[mx.array], mx.array]:
-    """A function that moves values at the rows' wanted positions to their places in the block."""
+def _spread(draws: Draws, views: Sequence[BlockRow], width: int) -> Draws:
+    """Move the draws at the rows' wanted positions to their places in the block."""
     if all(len(view.positions) == len(view.block) for view in views):
-        return lambda array: array
+        return draws
     sources = [[0] * width for _ in views]
     for row, view in zip(sources, views, strict=True):
         for column, offset in enumerate(view.positions):
             row[offset] = column
-    indices = mx.array(sources)
-    return lambda array: mx.take_along_axis(array, indices, axis=1)
+    at = mx.array(sources)
+    return draws.moved(lambda x: mx.take_along_axis(x, at if x.ndim == 2 else at[..., None], 1))
 
 
 def _lowered(proposal: Proposal, factor: mx.array) -> Proposal:

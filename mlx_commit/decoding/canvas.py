@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,15 +10,17 @@ import mlx.core as mx
 
 from mlx_commit import AcceptanceRule, CommitPolicy, CommitState, TokenStats, commit_step
 from mlx_commit.decoding.checks import check_logits, require_type
-from mlx_commit.decoding.deciders import Commit, accept_by_row, proposal_for
-from mlx_commit.decoding.device import Table, mask_of, padded_ids, read_back
-from mlx_commit.decoding.protocols import CanvasModel, CanvasRow, FeedbackModel, LastStep
-from mlx_commit.decoding.results import Reason, Step
-from mlx_commit.decoding.rows import Guesses
-from mlx_commit.decoding.sampler import Sampler
+from mlx_commit.decoding.decision import Commit, Decision, may_read, proposal_for
+from mlx_commit.decoding.device import mask_of, padded_ids
+from mlx_commit.decoding.guesses import Draws, Guesses, Readout, on_host
+from mlx_commit.decoding.protocols import CanvasModel, CanvasRow, FeedbackModel, LastStep, TokenIds
+from mlx_commit.decoding.results import Step, StepReason
+from mlx_commit.decoding.rows import RandomIds, Row, RowSettings
+from mlx_commit.decoding.sampler import preceding
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
 from mlx_commit.decoding.state import Shift, Unshifted
-from mlx_commit.decoding.stepping import BatchDecoding, BatchRow, Loop, RowSettings
+from mlx_commit.decoding.stepping import Advance, BatchDecoding, Loop
+from mlx_commit.decoding.views import reads_views
 from mlx_commit.ops.arguments import integer
 
 # A policy may have its jumps turned off, so waiting needs a limit of its own.
@@ -33,8 +35,9 @@ class Canvas:
     """The canvas that a model expects. Give either `vocab_size` or `mask_id`.
 
     With `vocab_size`, open positions hold the last proposal and the tail is refilled with random
-    ids. With `mask_id`, every open position holds the mask. `causal` says that a position sees
-    only those before it, so it is a candidate only if the proposal left all of them as they were.
+    ids. With `mask_id`, every open position holds the mask, which is never proposed. `causal` says
+    that a position sees only those before it, so it is a candidate only if the proposal left all of
+    them as they were.
 
     `state_fill` is what new positions of the model's state hold: a number, an array, `Unshifted()`
     or a tree of those like the state. With `feedback`, the model also gets a `LastStep`.
@@ -77,23 +80,22 @@ def decode_canvas(
     Where waiting cannot help, a policy jumps at once. A position that a rule accepts keeps its
     token, which the model sees, and is committed once all before it are accepted too.
 
-    `stopping`, `commit` and `sampling` may be lists with one for each prompt. A row's randomness
-    comes from its prompt and its seed, never from the rest of the batch. `seeds` gives each row
-    its own in place of `sampling.seed`, to sample one prompt many times.
+    `stopping`, `commit` and `sampling` may be lists with one for each prompt. A row's tokens never
+    depend on the rest of the batch. `seeds` gives each row its own in place of `sampling.seed`.
     """
     return BatchDecoding(Rolling(model, canvas), prompts, stopping, sampling, commit, seeds)
 
 
-class RollingRow(BatchRow):
-    def __init__(
-        self, index: int, prompt: Sequence[int], settings: RowSettings, canvas: Canvas
-    ) -> None:
-        super().__init__(index, prompt, settings)
+class RollingRow(Row):
+    def __init__(self, index: int, settings: RowSettings, canvas: Canvas) -> None:
+        super().__init__(index, settings)
         self.canvas = canvas
+        if canvas.vocab_size is not None:
+            self._noise = RandomIds(settings, canvas.vocab_size)
         self.token_ids = self._refill(canvas.width)
-        # By position in the output: accepted by a rule, but not yet reached by the prefix.
-        self.fixed: dict[int, tuple[int, float, float]] = {}
+        # A position is closed once a rule has accepted it, until the prefix reaches it.
         self.is_open = bytearray([True]) * canvas.width
+        self._kept: Guesses | None = None
         self.rolled = canvas.width
         self.idle_steps = 0
         self.patience = 1
@@ -103,33 +105,32 @@ class RollingRow(BatchRow):
         if self.rule is None:
             self._adopt(self.policy)
 
+    def closed_offsets(self) -> list[int]:
+        return [offset for offset, is_open in enumerate(self.is_open) if not is_open]
+
     def follow_policy(self, guesses: Guesses, length: int, jumped: bool) -> Step:
         self._check_progress(
             guesses, length, "a jump_failure_budget of 1 or more always lets a jump through"
         )
-        reason: Reason = "jump" if jumped else "budget" if length else "wait"
-        return self._roll(guesses, range(length), length, reason)
+        reason: StepReason = "jump" if jumped else "budget" if length else "wait"
+        step = self.commit(guesses, range(length), length, reason, self.shown(self.token_ids))
+        return self._roll(guesses, step)
 
     def follow_rule(self, guesses: Guesses, mask: list[bool]) -> Step:
+        mask[0] |= self.was_refused  # The grammar will take this token, if no other.
         accepted = list(itertools.compress(range(len(mask)), mask))
         self._check_progress(guesses, len(accepted), "a rule must accept at least one candidate")
-        start = len(self.generated)
-        ids, confidence, entropy = guesses
-        for position, guess in self.fixed.items():
-            offset = position - start
-            ids[offset], confidence[offset], entropy[offset] = guess
+        if self._kept is not None:
+            guesses.restore(self._kept, self.closed_offsets())
         for offset in accepted:
             self.is_open[offset] = False
         length = (self.is_open + b"\1").index(True)
-        for position in range(start, start + length):
-            self.fixed.pop(position, None)
-        self.fixed |= {
-            start + offset: (ids[offset], confidence[offset], entropy[offset])
-            for offset in accepted
-            if offset >= length
-        }
-        self.is_open = self.is_open[length:] + b"\1" * length
-        return self._roll(guesses, accepted, length, "rule")
+        step = self.commit(guesses, accepted, length, "rule", self.shown(self.token_ids))
+        # What follows a token that the grammar refused is open again.
+        later = self.is_open[length:] if step.length == length else bytearray()
+        self.is_open = later.ljust(self.canvas.width, b"\1")
+        self._kept = guesses.between(length) if False in later else None
+        return self._roll(guesses, step)
 
     def _adopt(self, policy: CommitPolicy) -> None:
         """Make the policy and the stopping agree on the stop ids, and the policy fit the canvas."""
@@ -147,116 +148,108 @@ class RollingRow(BatchRow):
         if self.idle_steps >= self.patience:
             raise self.error(f"the row cannot advance; {advice}")
 
-    def _roll(self, guesses: Guesses, accepted: Sequence[int], length: int, reason: Reason) -> Step:
-        step = self.commit(guesses, accepted, length, reason)
-        self.context += step.token_ids
-        self.rolled = length
+    def _roll(self, guesses: Guesses, step: Step) -> Step:
+        self.rolled = step.length
         if self.canvas.mask_id is None:
-            self.token_ids = tuple(guesses.token_ids[length:]) + self._refill(length)
-        elif not self.stop_reason:
+            self.token_ids = tuple(guesses.token_ids[step.length :]) + self._refill(step.length)
+        else:
             token_ids = [self.canvas.mask_id] * self.canvas.width
-            for position, (token, _, _) in self.fixed.items():
-                token_ids[position - len(self.generated)] = token
+            for offset in self.closed_offsets() if self._kept else ():
+                token_ids[offset] = guesses.token_ids[step.length + offset]
             self.token_ids = tuple(token_ids)
         return step
 
-    def _refill(self, count: int) -> tuple[int, ...]:
+    def _refill(self, count: int) -> TokenIds:
         if self.canvas.mask_id is not None:
             return (self.canvas.mask_id,) * count
-        return tuple(self.noise(self.canvas.vocab_size or 0, count)) if count else ()
+        return self._noise(count) if count else ()
 
 
 class Rolling(Loop[RollingRow]):
     def __init__(self, model: Any, canvas: Canvas) -> None:
-        super().__init__(model)
         self.canvas = require_type("canvas", canvas, Canvas)
+        super().__init__(model, canvas.mask_id)
         # What one pass leaves for the next, in the order of its rows.
-        self._rows: list[RollingRow] = []
+        self._places: dict[int, int] = {}
         self._state: Any = None
         self._stats: TokenStats | None = None
-        self._last: LastStep | None = None
-        self._policies: CommitPolicy | list[CommitPolicy] = []
         self._policy_state = CommitState.initial(0, canvas.width)
 
-    def new_row(self, index: int, prompt: Sequence[int], settings: RowSettings) -> RollingRow:
-        return RollingRow(index, prompt, settings, self.canvas)
+    def new_row(self, index: int, settings: RowSettings) -> RollingRow:
+        return RollingRow(index, settings, self.canvas)
 
-    def run_pass(self, rows: list[RollingRow]) -> Iterator[Step]:
-        self._carry_over(rows)
-        width = self.canvas.width
+    def regroup(self, rows: list[RollingRow]) -> None:
+        self._decision = Decision([row.rule for row in rows])
+        self._has_policy = any(row.rule is None for row in rows)
+        policies = [row.policy for row in rows]
+        self._policies = policies[0] if len(set(policies)) == 1 else policies
+        if not rows:
+            self._places, self._state, self._stats = {}, None, None
+
+    def run_pass(self, rows: list[RollingRow]) -> Advance[RollingRow]:
+        width, decision = self.canvas.width, self._decision
+        last = self._carry_over(rows)
         remaining = [min(row.remaining, width) for row in rows]
-        logits = self._call_model(rows, max(remaining))
-        sampler = Sampler([row.sampling for row in rows], (row.context for row in rows))
-        stats = sampler.stats(logits, (row.generator for row in rows))
-        if logits.shape[1] < width:
-            stats = TokenStats(*map(self._widened, stats))
-        self._stats = stats
+        draws = self._propose(rows, self._call_model(rows, last, max(remaining)))
+        self._stats = stats = draws.stats
 
-        rules = [row.rule for row in rows]
-        has_rules = any(rule is not None for rule in rules)
-        candidates = accepted = decision = None
-        if has_rules or self.canvas.causal or min(remaining) < width:
+        candidates = accepted = lengths = jumps = None
+        if decision.rules or self.canvas.causal or min(remaining) < width:
             candidates = self._candidates(rows, stats)
-        if has_rules:
+        if decision.rules:
             assert candidates is not None
-            canvases = [row.token_ids for row in rows]
-            proposal = proposal_for(
-                rules, stats, lambda: self._widened(sampler.margin(logits)), canvases
-            )
-            accepted = accept_by_row(
-                rules, proposal, candidates & ~mx.isnan(stats.sampled_confidence)
-            )
-        if any(rule is None for rule in rules):
-            decision, self._policy_state = commit_step(
+            proposal = proposal_for(decision.rules, draws, [row.token_ids for row in rows])
+            accepted = decision(proposal, candidates & ~mx.isnan(stats.sampled_confidence))
+        if self._has_policy:
+            found, self._policy_state = commit_step(
                 stats, self._policy_state, self._policies, valid_mask=candidates
             )
-
-        masks = lengths = ()
+            lengths, jumps = found.commit_lengths, found.jump_rows
+        verdict = lengths if accepted is None else accepted
+        assert verdict is not None
         with self.clock:
-            if accepted is not None:
-                masks = read_back(accepted, stats[:5], decision)
-            if decision is not None:
-                lengths = read_back(decision.commit_lengths, stats[:5], decision.jump_rows)
-        jumps = () if decision is None else Table(decision.jump_rows)[0]
-        sampled = Table(stats.sampled_ids), Table(stats.sampled_confidence)
-        entropy = Table(stats.entropy)
-        greedy = (
-            (Table(stats.greedy_ids), Table(stats.greedy_confidence)) if any(jumps) else sampled
-        )
-        for place, row in enumerate(rows):
-            if row.stop_reason:
-                continue
-            ids, confidence = greedy if row.rule is None and jumps[place] else sampled
-            guesses = Guesses(ids[place], confidence[place], entropy[place])
+            readout = Readout(draws, verdict, lengths, jumps)
+        committed, jumped = (() if x is None else on_host(x) for x in (lengths, jumps))
+
+        def advance(place: int, row: RollingRow) -> Step:
             if row.rule is None:
-                yield row.follow_policy(guesses, lengths[place], bool(jumps[place]))
-            else:
-                yield row.follow_rule(guesses, masks[place])
+                guesses = row.guesses(readout, place, width, greedy=bool(jumped[place]))
+                return row.follow_policy(guesses, committed[place], bool(jumped[place]))
+            decision.check(place)
+            return row.follow_rule(row.guesses(readout, place, width), readout.verdict[place])
 
-    def _carry_over(self, rows: list[RollingRow]) -> None:
+        return advance
+
+    def _carry_over(self, rows: list[RollingRow]) -> LastStep | None:
         """Bring what the last pass left into line with the rows of this one."""
-        before = {row.index: place for place, row in enumerate(self._rows)}
-        places, lengths = [before.get(row.index) for row in rows], [row.rolled for row in rows]
-        shift = Shift(places, lengths, len(before), self.canvas.width)
+        places, lengths = [self._places.get(row.index) for row in rows], [r.rolled for r in rows]
+        shift = Shift(places, lengths, len(self._places), self.canvas.width)
         if not shift.keeps_rows:
-            policies = [row.policy for row in rows]
-            self._policies = policies[0] if len(set(policies)) == 1 else policies
-        self._rows = rows
+            self._places = {row.index: place for place, row in enumerate(rows)}
         if all(place is None for place in places):
-            self._state = self._last = None
+            self._state = None
             self._policy_state = CommitState.initial(len(rows), self.canvas.width)
-            return
+            return None
         self._state = shift(self._state, self.canvas.state_fill)
-        if not shift.keeps_rows:
+        if not self._has_policy:
+            # Never evaluated, its moves would pile up in a graph.
+            self._policy_state = CommitState.initial(len(rows), self.canvas.width)
+        elif not shift.keeps_rows:
             self._policy_state = shift(self._policy_state, _POLICY_STATE_FILL)
-        if self.canvas.feedback:
-            idle_steps = mx.array([row.idle_steps for row in rows])
-            self._last = LastStep(shift(self._stats, _STATS_FILL), mx.array(lengths), idle_steps)
+        if not self.canvas.feedback:
+            return None
+        idle_steps = mx.array([row.idle_steps for row in rows])
+        return LastStep(shift(self._stats, _STATS_FILL), mx.array(lengths), idle_steps)
 
-    def _call_model(self, rows: list[RollingRow], reach: int) -> mx.array:
-        views = tuple(CanvasRow(r.index, r.context, r.token_ids, r.remaining) for r in rows)
+    def _call_model(self, rows: list[RollingRow], last: LastStep | None, reach: int) -> mx.array:
+        as_view = reads_views(self.model)
+        shown = tuple(
+            CanvasRow(r.index, r.context(len(r.generated), as_view), r.token_ids, r.remaining)
+            for r in rows
+        )
+        feedback = (last,) if self.canvas.feedback else ()
         with self.clock:
-            output = self.model(views, self._state, *[self._last] * self.canvas.feedback)
+            output = self.model(shown, self._state, *feedback)
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise ValueError("a canvas model must return its logits and a state, which may be None")
         logits: mx.array = output[0]
@@ -269,6 +262,24 @@ class Rolling(Loop[RollingRow]):
             Shift(range(batch), (), batch, width)(self._state, self.canvas.state_fill)
         return logits
 
+    def _propose(self, rows: list[RollingRow], logits: mx.array) -> Draws:
+        """The draws, `[batch, width]`."""
+        pending, reach = None, logits.shape[1]
+        if self.sampler.has_penalties and self.canvas.causal:
+            pending = preceding(padded_ids([row.token_ids[:reach] for row in rows]), range(reach))
+        elif self.sampler.has_penalties:
+            closed = [[row.token_ids[offset] for offset in row.closed_offsets()] for row in rows]
+            pending = padded_ids(closed)[:, None]
+        draws = self.sampler.propose(
+            logits,
+            attempts=[row.attempts for row in rows],
+            pending=pending,
+            margin=may_read(self._decision.rules, "margin"),
+        )
+        if not (missing := self.canvas.width - reach):
+            return draws
+        return draws.moved(lambda x: mx.pad(x, [(0, 0), (0, missing), (0, 0)][: x.ndim]))
+
     def _candidates(self, rows: list[RollingRow], stats: TokenStats) -> mx.array:
         candidates = mask_of([row.is_open[: row.remaining] for row in rows], self.canvas.width)
         if not self.canvas.causal:
@@ -277,6 +288,3 @@ class Rolling(Loop[RollingRow]):
         token_ids = padded_ids([row.token_ids for row in rows])
         changed = (stats.sampled_ids != token_ids) | (stats.greedy_ids != token_ids)
         return candidates & mx.equal(mx.cumsum(changed, axis=-1, inclusive=False), 0)
-
-    def _widened(self, array: mx.array) -> mx.array:
-        return mx.pad(array, [(0, 0), (0, self.canvas.width - array.shape[1])])

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from array import array as host_array
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,19 +58,6 @@ def read_back(decision: mx.array, *others: Any) -> Any:
     return decision.tolist()
 
 
-class Table:
-    """An array `[..., width]` on the host, with no Python object per entry."""
-
-    def __init__(self, array: mx.array) -> None:
-        buffer = memoryview(array)  # type: ignore[arg-type]
-        self._entries: Any = host_array(buffer.format.replace("?", "B"), buffer.tobytes())
-        self._width = array.shape[-1]
-
-    def __getitem__(self, place: int) -> Any:
-        """A copy of one row, as an `array.array`."""
-        return self._entries[place * self._width : (place + 1) * self._width]
-
-
 def mask_of(rows: Sequence[bytes | bytearray], width: int) -> mx.array:
     """A bool array `[len(rows), width]` from a byte for each position. Short rows are padded."""
     flat = b"".join(row.ljust(width, b"\0") for row in rows)
@@ -80,5 +66,5 @@ def mask_of(rows: Sequence[bytes | bytearray], width: int) -> mx.array:
 
 def padded_ids(rows: Sequence[Sequence[int]], width: int | None = None) -> mx.array:
     """Lists of ids as one array `[len(rows), width]`, padded with -1."""
-    width = width or max(1, *map(len, rows))
+    width = max(1, *map(len, rows)) if width is None else width
     return mx.array([[*row, *[-1] * (width - len(row))] for row in rows], mx.int32)

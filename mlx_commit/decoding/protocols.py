@@ -1,6 +1,6 @@
 """What the loops ask of a model. Each protocol is one call, so a function will do."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import mlx.core as mx
 
@@ -27,7 +27,7 @@ class CanvasRow(NamedTuple):
     """One unfinished row of a batch, as a canvas model sees it."""
 
     row: int
-    """The row's place among the prompts."""
+    """The row's number: its place among the prompts, or what `admit` returned."""
     context: TokenIds
     """The prompt and all that has been committed. It only ever grows."""
     canvas: TokenIds
@@ -67,7 +67,7 @@ class BlockRow(NamedTuple):
     """One unfinished row of a batch, as a block model sees it."""
 
     row: int
-    """The row's place among the prompts."""
+    """The row's number: its place among the prompts, or what `admit` returned."""
     context: TokenIds
     """The prompt and the finished blocks. It only ever grows."""
     block: TokenIds
@@ -90,3 +90,23 @@ class BlockModel(Protocol):
 class Drafter(Protocol):
     def __call__(self, token_ids: TokenIds, /) -> TokenIds:
         """A guess, possibly empty, at the tokens that follow."""
+
+
+@runtime_checkable
+class Grammar(Protocol):
+    """A parser that says which tokens may come next. llguidance's `LLMatcher` is one."""
+
+    def deep_copy(self) -> Self:
+        """A parser in the same state, which advances on its own."""
+
+    def compute_bitmask(self) -> bytes:
+        """The tokens that may come next, with token `i` at bit `i % 8` of byte `i // 8`."""
+
+    def consume_token(self, token: int, /) -> bool:
+        """Advance by a token that the mask allows."""
+
+    def is_stopped(self) -> bool:
+        """Whether the text is complete, so that nothing but an end token can follow."""
+
+    def get_error(self) -> str:
+        """Why the parser cannot go on, or an empty string."""

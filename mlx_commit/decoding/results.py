@@ -1,64 +1,82 @@
 """What the loops hand back: a stream of steps that adds up to one result per row."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from functools import cached_property
+from typing import Any, Literal
 
-from mlx_commit.decoding.device import Clock
+from mlx_commit.decoding.guesses import Alternatives
 from mlx_commit.decoding.protocols import TokenIds
 
-Reason = Literal["budget", "jump", "wait", "rule", "block", "next", "draft"]
-StopReason = Literal["stop", "length", "loop", "cancelled"]
-
-
-class _Packed:
-    """A field that reads as a tuple. It keeps a packed array until then, as few are ever read."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __set__(self, step: object, values: Sequence[Any]) -> None:
-        vars(step)[self._name] = values
-
-    def __get__(self, step: object, owner: type | None = None) -> tuple[Any, ...]:
-        if step is None:
-            raise AttributeError(self._name)
-        values = vars(step)[self._name] = tuple(vars(step)[self._name])
-        return values
+StepReason = Literal["budget", "jump", "wait", "rule", "block", "next", "draft"]
+StopReason = Literal["stop", "length", "loop", "grammar", "cancelled"]
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one forward pass did for one row."""
+    """What one forward pass did for one row.
+
+    `proposal` and the figures that go with it begin at `start`. A token that an earlier pass fixed
+    keeps the figures that it had then. They stay packed until they are read, as few ever are.
+    """
 
     row: int
     number: int
     """The pass, counted from 1."""
     start: int
-    """How many tokens the row had committed before. The tuples below begin at that position."""
-    proposal: TokenIds
-    confidence: tuple[float, ...]
-    """Each proposed token's probability. A token that was fixed earlier keeps the one it had."""
-    entropy: tuple[float, ...]
+    """How many tokens the row had committed before."""
+    _proposal: Sequence[int] = field(hash=False)
+    _confidence: Sequence[float] = field(hash=False)
+    _entropy: Sequence[float] = field(hash=False)
     accepted: tuple[int, ...]
     """The offsets into `proposal` that this pass fixed. A rule may fix some past the prefix."""
     length: int
     """How many tokens of `proposal` were committed."""
-    reason: Reason
+    reason: StepReason
     """`budget`, `jump` or `wait` from a policy, `rule` from an acceptance rule, `block` when a
     block's step limit or early stop took what was still open, `draft` when a draft was checked,
     and `next` for the plain next token."""
     stop_reason: StopReason | None
-    """Set on the row's last step: a stop id, the token limit, or the loop guard."""
+    """Set on the row's last step."""
+    _logprobs: Sequence[float] | None = field(default=None, hash=False)
+    _top_logprobs: Sequence[Alternatives] | None = field(default=None, hash=False)
+    _shown: Sequence[int] = field(default=(), compare=False, repr=False)
 
     @property
     def token_ids(self) -> TokenIds:
         """The tokens that this step committed."""
-        return tuple(vars(self)["proposal"][: self.length])  # the rest stays packed
+        return tuple(self._proposal[: self.length])
 
+    @property
+    def input_ids(self) -> TokenIds:
+        """What the model saw: the prompt, the tokens after it, and the block, canvas or draft."""
+        return tuple(self._shown)
 
-for _name in ("proposal", "confidence", "entropy"):
-    setattr(Step, _name, _Packed(_name))
+    @cached_property
+    def proposal(self) -> TokenIds:
+        return tuple(self._proposal)
+
+    @cached_property
+    def confidence(self) -> tuple[float, ...]:
+        """Each proposed token's probability, as budgets and rules judge it."""
+        return tuple(self._confidence)
+
+    @cached_property
+    def entropy(self) -> tuple[float, ...]:
+        return tuple(self._entropy)
+
+    @cached_property
+    def logprobs(self) -> tuple[float, ...]:
+        """The model's own log-probability of each proposed token, under its softcap alone."""
+        if self._logprobs is not None:
+            return tuple(self._logprobs)
+        return tuple(math.log(p) if p else -math.inf for p in self._confidence)
+
+    @cached_property
+    def top_logprobs(self) -> tuple[Alternatives, ...]:
+        """The model's likeliest tokens at each position, best first, as `(id, logprob)` pairs."""
+        return tuple(self._top_logprobs or [()] * len(self._proposal))
 
 
 @dataclass
@@ -67,6 +85,7 @@ class Result:
 
     steps: list[Step] = field(default_factory=list)
     cancelled: bool = False
+    row: int = 0
 
     @property
     def token_ids(self) -> list[int]:
@@ -77,6 +96,14 @@ class Result:
     def confidence(self) -> list[float]:
         """The probability of each committed token."""
         return [value for step in self.steps for value in step.confidence[: step.length]]
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [value for step in self.steps for value in step.logprobs[: step.length]]
+
+    @property
+    def top_logprobs(self) -> list[Alternatives]:
+        return [pairs for step in self.steps for pairs in step.top_logprobs[: step.length]]
 
     @property
     def stop_reason(self) -> StopReason | None:
@@ -106,7 +133,10 @@ class Result:
 
 
 class DecodeError(ValueError):
-    """A row cannot go on. `results` holds what every row had committed."""
+    """A row cannot go on, and raises this until it is cancelled.
+
+    `results` holds what every row had committed.
+    """
 
     def __init__(self, row: int, step: int, problem: str) -> None:
         super().__init__(f"row {row}, step {step}: {problem}")
@@ -128,56 +158,3 @@ class DecodeInterrupt(KeyboardInterrupt):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.results,)
-
-
-class Decoding:
-    """A decode that advances as it is iterated, and keeps every step that it has yielded."""
-
-    def __init__(self, steps: Iterator[Step], rows: int = 1, clock: Clock | None = None) -> None:
-        self._steps = steps
-        self._clock = clock or Clock()
-        self._failure: Exception | None = None
-        self.results = [Result() for _ in range(rows)]
-
-    @property
-    def result(self) -> Result:
-        """The first row's result."""
-        return self.results[0]
-
-    @property
-    def model_seconds(self) -> float:
-        """The time spent calling the model and waiting for the device, which runs our ops too."""
-        return self._clock.seconds
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Step:
-        if self._failure is not None:
-            raise self._failure
-        try:
-            step = next(self._steps)
-            self.results[step.row].steps.append(step)
-        except StopIteration:
-            raise
-        except Exception as error:
-            self._fail(error)
-            raise
-        except KeyboardInterrupt as interrupt:
-            row = next((i for i, each in enumerate(self.results) if not each.stop_reason), None)
-            if row is not None:
-                number = self.results[row].forward_passes + 1
-                self._fail(DecodeError(row, number, "the decode was interrupted; start a new one"))
-            raise DecodeInterrupt(self.results) from interrupt
-        return step
-
-    def finish(self) -> Self:
-        """Run the remaining steps. After a failure it raises again, as the results are cut."""
-        for _ in self:
-            pass
-        return self
-
-    def _fail(self, error: Exception) -> None:
-        if isinstance(error, DecodeError):
-            error.results = self.results
-        self._failure = error

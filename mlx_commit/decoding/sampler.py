@@ -1,71 +1,341 @@
-"""The `Sampling` of every batch row, as the options of one launch."""
+"""One sampler for a whole batch of requests, in launches that do not grow with it."""
 
-import random
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
-from mlx_commit import TokenStats, token_stats, top_two_margin
-from mlx_commit.decoding.device import padded_ids
+from mlx_commit import (
+    SampledTokens,
+    sample_tokens,
+    token_logprobs,
+    token_stats,
+    top_tokens,
+    top_two_margin,
+)
+from mlx_commit.backends.tracing import traced
+from mlx_commit.contract.settings import INT32_MAX
+from mlx_commit.decoding.by_row import floats, options_by_row, temperatures
+from mlx_commit.decoding.checks import check_logits, checked_ids, require_type
+from mlx_commit.decoding.guesses import Draws
+from mlx_commit.decoding.history import Buffers, History
+from mlx_commit.decoding.parsers import Parser
+from mlx_commit.decoding.settings import GREEDY, Sampling
+from mlx_commit.ops.arguments import integer
+from mlx_commit.ops.options import FILTERS
 
-if TYPE_CHECKING:
-    from mlx_commit.decoding.settings import Sampling
+_WORD_BYTES = 4
+_ALL_ALLOWED = 2**32 - 1
+# Draws at one place must be independent, so each adds its own multiple of this to the seed.
+_STREAM_STRIDE = 0x9E3779B9
 
 
-class Sampler:
-    """Draws from what the filters leave, and judges the distribution before them.
+class BatchSampler:
+    """Keeps each row's settings, history, randomness and grammar, and draws for all rows at once.
 
-    `contexts` has the tokens before each row, or is an array of just the recent ones. It is read
-    only for a repetition penalty. `scales` has a factor on each row's two temperatures.
+    A row's tokens do not depend on its batch. Without a grammar, nothing waits for the device.
+    `mask_id` is a token that no row may draw.
     """
 
-    def __init__(
+    def __init__(self, *, mask_id: int | None = None) -> None:
+        self._mask_id = None if mask_id is None else integer("BatchSampler", "mask_id", mask_id, 0)
+        self._numbers = itertools.count()
+        self._samplings: dict[int, Sampling] = {}
+        self._parsers: dict[int, Parser] = {}
+        self._history = History()
+        self._known: _Batch | None = None
+        self._softcap: float | None = None
+        self._vocab = INT32_MAX  # until logits have come
+        # Rows, tokens and lengths that the device has appended, and the parsers have yet to see.
+        self._unread: tuple[tuple[int, ...], mx.array, mx.array | None] | None = None
+
+    @property
+    def rows(self) -> list[int]:
+        """The rows' numbers, in the order in which their logits are expected."""
+        return list(self._samplings)
+
+    @property
+    def has_penalties(self) -> bool:
+        return not self._batch.options.keys().isdisjoint(("repetition_penalty", "presence_penalty"))
+
+    def add(self, sampling: Sampling = GREEDY, prompt_ids: Sequence[int] = ()) -> int:
+        """Add a row after the others. Returns its number, which is never used again."""
+        require_type("sampling", sampling, Sampling)
+        prompt = checked_ids("prompt_ids", prompt_ids)
+        if self._samplings and sampling.softcap != self._softcap:
+            raise ValueError(
+                "softcap belongs to the model, and must be the same in every row: "
+                f"{self._softcap}, not {sampling.softcap}"
+            )
+        parser = None if sampling.grammar is None else Parser(sampling.grammar)
+        if parser and parser.problem:
+            raise ValueError(parser.problem)
+        row = next(self._numbers)
+        self._samplings[row], self._softcap, self._known = sampling, sampling.softcap, None
+        self._history.add(row, sampling, prompt)
+        if parser:
+            self._parsers[row] = parser
+        return row
+
+    def remove(self, row: int) -> None:
+        self._require(row)
+        del self._samplings[row]
+        self._parsers.pop(row, None)
+        self._history.remove(row)
+        self._known = None
+
+    def __call__(self, logits: mx.array) -> SampledTokens:
+        """Draw a token for each row from logits `[len(rows), vocab]`, and append it.
+
+        The alternatives are as many as any row asks for. A row that can draw nothing gets -1.
+        """
+        check_logits(logits, len(self._samplings))
+        if not self._samplings:
+            return sample_tokens(logits, temperature=0)
+        options, buffers = self._options(logits), self._history.buffers(room=1)
+        drawn, buffers = _draw(logits, options, buffers, self._batch.top)
+        self._appended(buffers, drawn.ids, None)
+        return drawn
+
+    def append(self, row: int, token_ids: Sequence[int]) -> int:
+        """Add tokens to a row's output, as far as its grammar allows. Returns how many it took."""
+        self._require(row)
+        taken = tuple(token_ids)
+        if parser := self._parser(row):
+            taken = tuple(itertools.takewhile(parser.take, taken))
+        self._history.append(row, taken)
+        return len(taken)
+
+    def is_complete(self, row: int) -> bool:
+        """Whether the row has a grammar, and has written all that it allows."""
+        parser = self._parser(row)
+        return parser is not None and parser.is_complete
+
+    def problem(self, row: int) -> str:
+        """Why a row can draw nothing, if its request is at fault. Otherwise an empty string."""
+        parser = self._parser(row)
+        return (parser and parser.problem) or self._batch.misfits.get(row, "")
+
+    def propose(
         self,
-        samplings: Sequence["Sampling"],
-        contexts: Iterable[Sequence[int]] | mx.array,
+        logits: mx.array,
+        *,
+        attempts: Sequence[int] | None = None,
+        pending: mx.array | None = None,
+        firsts: Sequence[int] | None = None,
         scales: Sequence[float] | None = None,
-    ) -> None:
-        self._samplings = samplings
-        pairs = list(zip(samplings, scales or [1.0] * len(samplings), strict=True))
-        self._drawn_at = [each.temperature * scale for each, scale in pairs]
-        self._scored_at = [each.scored_at * scale for each, scale in pairs]
-        self._edits: dict[str, Any] = {"softcap": samplings[0].softcap}
-        suppressed = [each.suppress_ids for each in samplings]
-        if any(suppressed):
-            shared = suppressed.count(suppressed[0]) == len(suppressed)
-            self._edits["suppress_ids"] = suppressed[0] if shared else padded_ids(suppressed)
-        if any(each.repetition_penalty for each in samplings):
-            if not isinstance(contexts, mx.array):
-                rows = zip(samplings, contexts, strict=True)
-                contexts = padded_ids([ids[-each.repetition_window :] for each, ids in rows])
-            penalties = [each.repetition_penalty or 1.0 for each in samplings]
-            self._edits |= {"recent_ids": contexts, "repetition_penalty": by_row(penalties)}
+        margin: bool = False,
+    ) -> Draws:
+        """Draw at all the positions of logits `[len(rows), n, vocab]` at once, and append nothing.
 
-    def stats(self, logits: mx.array, generators: Iterable[random.Random]) -> TokenStats:
-        """`generators` has each row's source of randomness. A greedy row takes nothing from it."""
-        options = self._edits | {"temperature": by_row(self._drawn_at)}
-        if [temperature or 1.0 for temperature in self._drawn_at] != self._scored_at:
-            options["score_temperature"] = by_row(self._scored_at)
-        # No filter removes the best token, so greedy rows need none.
-        if any(self._drawn_at):
-            keys = [
-                [source.getrandbits(32), source.getrandbits(32)] if temperature else [0, 0]
-                for temperature, source in zip(self._drawn_at, generators, strict=True)
+        Args:
+            attempts: How often each row has drawn since it last appended a token.
+            pending: Tokens that the penalties see as well, as in `Buffers.lists`.
+            firsts: The position in each row that follows its output, and so is drawn under the
+                grammar's mask. By default it is the first.
+            scales: A factor on each row's two temperatures.
+            margin: Whether to find the margin too.
+        """
+        batch, options = self._batch, self._options(logits)
+        if "allowed" in options:
+            # A row whose request is at fault draws nothing anywhere.
+            masks = options["allowed"][:, None]
+            is_first = mx.equal(mx.arange(logits.shape[1]), mx.array([*(firsts or [0])])[:, None])
+            is_free = ~is_first[..., None] & masks.any(axis=2, keepdims=True)
+            options["allowed"] = mx.where(is_free, mx.array(_ALL_ALLOWED, mx.uint32), masks)
+        if (buffers := self._history.buffers()) is not None:
+            options |= buffers.lists(pending)
+            options["key"] = _keys(buffers, attempts or [0])
+        if scales is not None:
+            options["temperature"] = temperatures(batch.samplings, scales)
+        return batch.draws(logits, options, scales, margin)
+
+    def propose_next(self, logits: mx.array, after: mx.array | None = None) -> Draws:
+        """What `self(logits)` would draw at `n` places in a row, `[len(rows), n, vocab]`.
+
+        `after`, `[len(rows), m]`, has tokens that are taken to follow the output, and the logits
+        are those for the last `n` places up to the one after them. Nothing is appended.
+        """
+        rows, count, vocab = logits.shape
+        options = _by_position(self._options_after(logits, after), count)
+        draws = self._batch.draws(logits.reshape(rows * count, vocab), options, repeats=count)
+        return draws.moved(lambda array: mx.unflatten(array, 0, (rows, count)))
+
+    @property
+    def _batch(self) -> "_Batch":
+        if self._known is None:
+            self._known = _Batch(self._samplings, self._mask_id, self._vocab)
+        return self._known
+
+    def _options(self, logits: mx.array) -> dict[str, Any]:
+        """The options for each row's next token, but for its key and its lists."""
+        if (vocab := logits.shape[-1]) != self._vocab:
+            self._vocab, self._known = vocab, None
+        batch = self._batch
+        if not self._parsers and not batch.misfits:
+            return dict(batch.options)
+        masks = [self._masks(row)[0] for row in batch.rows]
+        return batch.options | {"allowed": _bitmasks(masks, vocab)}
+
+    def _options_after(self, logits: mx.array, after: mx.array | None) -> dict[str, Any]:
+        """All the options of `propose_next`. What differs by position is `[rows, n, ...]`."""
+        options, count = self._options(logits), logits.shape[1]
+        buffers = self._history.buffers()
+        if after is None or not after.size:
+            return options if buffers is None else options | buffers.lists() | {"key": buffers.keys}
+        seen = range(after.shape[1] + 1)[-count:]
+        if self._parsers:
+            drafts: Any = after.tolist()
+            masks = [
+                mask
+                for row, ids in zip(self._batch.rows, drafts, strict=True)
+                for mask in self._masks(row, ids)[-count:]
             ]
-            vocab = logits.shape[-1]
-            options |= {
-                "key": mx.array(keys, mx.uint32),
-                "top_k": by_row([min(each.top_k or 0, vocab) for each in self._samplings]),
-                "top_p": by_row([each.top_p or 1.0 for each in self._samplings]),
-                "min_p": by_row([each.min_p or 0.0 for each in self._samplings]),
-            }
-        return token_stats(logits, score_unfiltered=True, **options)
+            options["allowed"] = mx.unflatten(_bitmasks(masks, logits.shape[-1]), 0, (-1, count))
+        if buffers is not None:
+            options |= buffers.lists(preceding(after, seen)) if self.has_penalties else {}
+            options["key"] = buffers.keys[:, None] + mx.array([[0, n] for n in seen], mx.uint32)
+        return options
 
-    def margin(self, logits: mx.array) -> mx.array:
-        return top_two_margin(logits, temperature=by_row(self._scored_at), **self._edits)
+    def _masks(self, row: int, drafts: Sequence[int] = ()) -> Sequence[bytes | None]:
+        """What a row may draw before each draft, and after the last. None is anything."""
+        if row in self._batch.misfits:
+            return [b""] * (len(drafts) + 1)
+        if (parser := self._parser(row)) is None:
+            return [None] * (len(drafts) + 1)
+        return parser.masks_after(drafts) if drafts else [parser.mask]
+
+    def _parser(self, row: int) -> Parser | None:
+        """A row's parser, once all have seen what the device appended."""
+        if self._unread and row in self._parsers:
+            (rows, token_ids, lengths), self._unread = self._unread, None
+            written: Any = token_ids.reshape(len(rows), -1).tolist()
+            counts: Any = [1] * len(rows) if lengths is None else lengths.tolist()
+            for each, ids, count in zip(rows, written, counts, strict=True):
+                for token in ids[:count] if each in self._parsers else ():
+                    self._parsers[each].take(token)
+        return self._parsers.get(row)
+
+    def _appended(self, buffers: Buffers | None, ids: mx.array, lengths: mx.array | None) -> None:
+        if buffers is not None:
+            self._history.advance(buffers, ids.size // len(ids))
+        self._unread = (self._batch.rows, ids, lengths) if self._parsers else None
+
+    def _require(self, row: int) -> None:
+        if row not in self._samplings:
+            raise ValueError(f"there is no row {row!r} in the sampler")
 
 
-def by_row(values: list[Any]) -> Any:
-    """One number if the rows agree, and otherwise an array with each row's."""
-    return values[0] if values.count(values[0]) == len(values) else mx.array(values)
+class _Batch:
+    """What follows from the rows' settings alone. It is made anew when rows come or go."""
+
+    def __init__(self, samplings: dict[int, Sampling], mask_id: int | None, vocab: int) -> None:
+        self.rows, self.samplings = tuple(samplings), list(samplings.values())
+        self.top = max((each.top_logprobs for each in self.samplings), default=0)
+        self.misfits = {row: x for row, each in samplings.items() if (x := _misfit(each, vocab))}
+        self._mask_id = mask_id
+        self._needs_logprobs = mask_id is not None or not all(map(is_plain, self.samplings))
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        return options_by_row(self.samplings, self._mask_id)
+
+    def draws(
+        self,
+        logits: mx.array,
+        options: dict[str, Any],
+        scales: Sequence[float] | None = None,
+        margin: bool = False,
+        repeats: int = 1,
+    ) -> Draws:
+        """Draw from what the filters leave, and judge the distribution before them."""
+        scored_at = self._score_temperature if scales is None else self._scored_at(scales)
+        if scored_at is not None and repeats > 1 and len(scored_at) > 1:
+            scored_at = mx.repeat(scored_at, repeats)
+        stats = token_stats(logits, score_temperature=scored_at, score_unfiltered=True, **options)
+        softcap, logprobs, margins = options.get("softcap"), None, None
+        if self._needs_logprobs or scales is not None:
+            ids = mx.stack([stats.sampled_ids, stats.greedy_ids], axis=-1)
+            logprobs = token_logprobs(logits, ids, softcap=softcap)
+        if margin:
+            edits = {name: x for name, x in options.items() if name not in ("key", *FILTERS)}
+            if scored_at is not None:
+                edits["temperature"] = scored_at
+            margins = top_two_margin(logits, **edits)
+        top = top_tokens(logits, self.top, softcap=softcap) if self.top else None
+        return Draws(stats, logprobs, top, margins)
+
+    @cached_property
+    def _score_temperature(self) -> mx.array | None:
+        return self._scored_at([1.0] * len(self.rows))
+
+    def _scored_at(self, scales: Sequence[float]) -> mx.array | None:
+        """None if it is that of the draws, which spares a read of the logits."""
+        pairs = list(zip(self.samplings, scales, strict=True))
+        scored_at = [(each.score_temperature or 1.0) * scale for each, scale in pairs]
+        drawn_at = [1.0 if each.is_greedy else each.temperature * scale for each, scale in pairs]
+        return None if scored_at == drawn_at else floats(scored_at)
+
+
+def _misfit(sampling: Sampling, vocab: int) -> str:
+    """The token, if any, that a request names and the logits lack."""
+    for name, ids in ("suppress_ids", sampling.suppress_ids), ("logit_bias", sampling.logit_bias):
+        if ids and max(ids) >= vocab:
+            return f"{name} holds {max(ids)}, but ids run from 0 to {vocab - 1}"
+    return ""
+
+
+def is_plain(sampling: Sampling) -> bool:
+    """Whether a token's confidence is the model's own probability, and too large to underflow."""
+    is_edited = sampling.suppress_ids or sampling.logit_bias or sampling.grammar is not None
+    is_penalized = sampling.penalizes_recent or sampling.penalizes_output
+    is_heated = sampling.temperature > 1 or sampling.score_temperature not in (None, 1)
+    return not (is_edited or is_penalized or is_heated)
+
+
+def preceding(token_ids: mx.array, counts: Sequence[int]) -> mx.array:
+    """For each of `counts`, a list with that many of a row's first `token_ids`."""
+    is_seen = mx.arange(token_ids.shape[1]) < mx.array(list(counts))[:, None]
+    return mx.where(is_seen, token_ids[:, None], -1)
+
+
+@traced
+def _draw(
+    logits: mx.array, options: dict[str, Any], buffers: Buffers | None, top: int
+) -> tuple[SampledTokens, Buffers | None]:
+    if buffers is None:
+        return sample_tokens(logits, top=top, **options), None
+    options = options | buffers.lists()
+    drawn = sample_tokens(logits, top=top, key=buffers.keys, **options)
+    return drawn, buffers.with_token(drawn.ids[:, None])
+
+
+def _keys(buffers: Buffers, streams: Sequence[int]) -> mx.array:
+    if not any(streams):
+        return buffers.keys
+    return buffers.keys + mx.array([[n * _STREAM_STRIDE % 2**32, 0] for n in streams], mx.uint32)
+
+
+def _bitmasks(masks: Sequence[bytes | None], vocab: int) -> mx.array:
+    """`[len(masks), words]`. None allows every token."""
+    size = -(-vocab // (8 * _WORD_BYTES)) * _WORD_BYTES
+    everything = b"\xff" * size
+    flat = b"".join(everything if x is None else x[:size].ljust(size, b"\0") for x in masks)
+    return mx.array(memoryview(flat).cast("I", (len(masks), size // _WORD_BYTES)))  # type: ignore[arg-type]
+
+
+def _by_position(options: dict[str, Any], count: int) -> dict[str, Any]:
+    """The options for logits in which each of a row's `count` positions is a row of its own."""
+
+    def spread(value: Any) -> Any:
+        if not isinstance(value, mx.array):
+            return value
+        if value.ndim == 3:
+            return value.flatten(0, 1)
+        return value if len(value) == 1 or count == 1 else mx.repeat(value, count, axis=0)
+
+    spread_options: dict[str, Any] = tree_map(spread, options)
+    return spread_options

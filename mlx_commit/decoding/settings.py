@@ -1,43 +1,68 @@
-"""How tokens are drawn, and when a row ends."""
+"""What a request asks for: how tokens are drawn, and when its row ends."""
 
-import random
-import re
-import struct
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
 import mlx.core as mx
 
-from mlx_commit import TokenStats
-from mlx_commit.decoding.checks import checked_ids, require_function
-from mlx_commit.decoding.protocols import TokenIds
-from mlx_commit.decoding.sampler import Sampler
+from mlx_commit.contract.settings import INT32_MAX, Size
+from mlx_commit.decoding.checks import checked_ids, require_function, require_type
+from mlx_commit.decoding.protocols import Grammar, TokenIds
 from mlx_commit.ops.arguments import integer, number
 
 MaxRepeats = int | Literal["auto"] | None
 
-# A loop is a phrase that has come `_LOOP_COPIES` times in a row, over `_LOOP_TOKENS` or more.
-_LOOP_COPIES = 4
-_LOOP_TOKENS = 64
-_LONGEST_PHRASE = 256
-# So at least this many tokens before the one that trips the guard repeat earlier ones.
-_REPEATED_TOKENS = _LOOP_TOKENS - _LOOP_TOKENS // _LOOP_COPIES
-# Tables, rules, indentation and rows of numbers repeat for longer in good text.
-_LAYOUT = re.compile(r"[\s\d|:.,=_*+#~\-\u2013\u2014\u2500-\u259f]+")
-_LAYOUT_TOKENS = 256
+# The ops work in float32, which holds this number and its reciprocal.
+LARGEST = 2.0**126
+
+
+class _Biases(Mapping[int, float]):
+    """A checked copy of `{id: bias}` that cannot change, and so can be hashed."""
+
+    def __init__(self, given: Any) -> None:
+        ids = checked_ids("logit_bias", require_type("logit_bias", given, Mapping))  # type: ignore[type-abstract]
+        biases = (
+            x if x == -math.inf else number("Sampling", "logit_bias", x, -LARGEST, LARGEST)
+            for x in given.values()
+        )
+        self._biases = dict(zip(ids, map(float, biases), strict=True))
+
+    def __getitem__(self, token: int) -> float:
+        return self._biases[token]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._biases)
+
+    def __len__(self) -> int:
+        return len(self._biases)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._biases.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._biases)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The arguments of `token_stats`. The default is greedy, with nothing filtered.
+    """How a request's tokens are drawn, in any loop. The default is greedy, with nothing edited.
 
-    The repetition penalty covers the last `repetition_window` tokens, the prompt's included.
+    The fields that are not listed here are the ops' options of the same names.
 
-    A token is drawn from what `top_k`, `top_p` and `min_p` leave. Its confidence, which budgets
-    and rules judge, is that before those filters, at `score_temperature`. By default that is the
-    temperature of the draw, or 1 when greedy.
+    Attributes:
+        top_k: At 1 the draw is greedy, so the lowest id wins a tie.
+        repetition_window: How many of the last tokens the repetition penalty covers, the prompt's
+            included.
+        seed: With a token's place in the output, it decides that token's draw. Without one, each
+            row takes its own from MLX's random state.
+        score_temperature: The temperature at which confidence and entropy are judged, before
+            `top_k`, `top_p` and `min_p`. By default it is the model's own.
+        presence_penalty: Like `frequency_penalty`, it covers all the output and none of the prompt.
+        top_logprobs: How many alternatives each token reports, up to 256.
+        grammar: What the output must match. Each row works on its own copy.
     """
 
     temperature: float = 0.0
@@ -50,14 +75,26 @@ class Sampling:
     repetition_window: int = 10
     seed: int | None = None
     score_temperature: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    top_logprobs: int = 0
+    grammar: Grammar | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         def normalize(name: str, check: Any, *limits: float, **options: bool) -> None:
             value = check("Sampling", name, getattr(self, name), *limits, **options)
             object.__setattr__(self, name, value)
 
+        # A server passes None for what its client left out.
+        for name in ("suppress_ids", "presence_penalty", "frequency_penalty", "top_logprobs"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, getattr(Sampling, name))
         normalize("temperature", number, 0)
         normalize("repetition_window", integer, 1)
+        normalize("presence_penalty", number, -LARGEST, LARGEST)
+        normalize("frequency_penalty", number, -LARGEST, LARGEST)
+        normalize("top_logprobs", integer, 0, int(Size.MOST_TOP_TOKENS))
         for name in ("softcap", "repetition_penalty", "score_temperature"):
             if getattr(self, name) is not None:
                 normalize(name, number, 0, above=True)
@@ -69,29 +106,32 @@ class Sampling:
             normalize("min_p", number, 0, 1)
         if not isinstance(self.seed, Integral | None):
             raise ValueError(f"seed must be an integer or None, not {self.seed!r}")
-        suppressed = () if self.suppress_ids is None else self.suppress_ids
-        object.__setattr__(self, "suppress_ids", checked_ids("suppress_ids", suppressed))
+        object.__setattr__(self, "suppress_ids", checked_ids("suppress_ids", self.suppress_ids))
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _Biases(self.logit_bias) or None)
+        if self.grammar is not None and not isinstance(self.grammar, Grammar):
+            raise ValueError(
+                "grammar must be an llguidance LLMatcher or have the methods of decoding.Grammar, "
+                f"not {type(self.grammar).__name__}"
+            )
 
     @property
-    def scored_at(self) -> float:
-        """The temperature at which confidence is judged."""
-        return self.score_temperature or self.temperature or 1.0
+    def is_greedy(self) -> bool:
+        return not self.temperature or self.top_k == 1
+
+    @property
+    def penalizes_recent(self) -> bool:
+        return self.repetition_penalty not in (None, 1)
+
+    @property
+    def penalizes_output(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)
 
     def pick_seed(self) -> int:
-        """The seed, if one was given. Greedy decoding is repeatable without one."""
+        """The seed, or else one from MLX's random state. Greedy decoding repeats without one."""
         if self.seed is not None:
-            return self.seed
-        return random.getrandbits(64) if self.temperature else 0
-
-    def stats(
-        self, logits: mx.array, contexts: Sequence[TokenIds], generators: Sequence[random.Random]
-    ) -> TokenStats:
-        """`token_stats`, given the tokens before each batch row and its source of randomness."""
-        return Sampler([self] * len(contexts), contexts).stats(logits, generators)
-
-    def margin(self, logits: mx.array, contexts: Sequence[TokenIds]) -> mx.array:
-        """`top_two_margin` of the distribution that `stats` describes."""
-        return Sampler([self] * len(contexts), contexts).margin(logits)
+            return int(self.seed)
+        return 0 if self.is_greedy else int(mx.random.randint(0, INT32_MAX))
 
 
 GREEDY = Sampling()
@@ -132,58 +172,3 @@ class Stopping:
             )
         if self.token_text is not None:
             require_function("token_text", self.token_text)
-
-    def may_loop(self, generated: Sequence[int], token_ids: TokenIds) -> bool:
-        """False if none of `token_ids` can trip the guard, which saves asking about each."""
-        if type(self).is_loop is Stopping.is_loop and self.max_repeats in (None, "auto"):
-            return self.max_repeats == "auto" and _has_echo(generated, token_ids)
-        return True
-
-    def is_loop(self, generated: Sequence[int], token: int) -> bool:
-        if self.max_repeats is None:
-            return False
-        if self.max_repeats == "auto":
-            return self._continues_phrase(generated, token)
-        if token in self.repeatable_ids:
-            return False
-        return generated[-self.max_repeats :].count(token) == self.max_repeats
-
-    def _continues_phrase(self, generated: Sequence[int], token: int) -> bool:
-        for period in range(1, min(_LONGEST_PHRASE, len(generated) // _LOOP_COPIES) + 1):
-            span = max(_LOOP_TOKENS, _LOOP_COPIES * period)
-            if generated[-period] != token or not _repeats(generated, period, span):
-                continue
-            if self.repeatable_ids.issuperset(generated[-period:]):
-                return False
-            if self._is_layout(generated[-span:]):
-                return _repeats(generated, period, max(span, _LAYOUT_TOKENS))
-            return True
-        return False
-
-    def _is_layout(self, token_ids: Sequence[int]) -> bool:
-        if self.token_text is None:
-            return False
-        # Either end may fall inside a character.
-        text = self.token_text(token_ids).strip("\N{REPLACEMENT CHARACTER}")
-        return _LAYOUT.fullmatch(text) is not None
-
-
-def _repeats(token_ids: Sequence[int], period: int, span: int) -> bool:
-    """Whether the last `span` tokens are one phrase of `period` tokens, over and over."""
-    return len(token_ids) >= span and token_ids[-span:-period] == token_ids[period - span :]
-
-
-def _has_echo(generated: Sequence[int], token_ids: TokenIds) -> bool:
-    """Whether a stretch in or just before `token_ids` came a short while earlier too.
-
-    Any `_REPEATED_TOKENS` in a row hold a whole stretch, so a loop cannot hide between two.
-    """
-    before = generated[-_LONGEST_PHRASE - _REPEATED_TOKENS :]
-    # The search runs on bytes, four to a token.
-    text = struct.pack(f"{len(before) + len(token_ids)}i", *before, *token_ids)
-    stretch, reach = 4 * _REPEATED_TOKENS // 2, 4 * _LONGEST_PHRASE
-    first = 4 * max(len(before) - _REPEATED_TOKENS, 1)
-    return any(
-        text.find(text[at : at + stretch], max(at - reach, 0), at + stretch - 4) >= 0
-        for at in range(first, len(text) - stretch + 1, stretch)
-    )

@@ -14,7 +14,12 @@ TokenText = Callable[[Sequence[int]], str]
 
 _MAX_LABELLED_POSITIONS = 24  # past this, cells shrink to squares so that the shape shows
 _MAX_TITLE_LENGTH = 400
-_STOPS = {"stop": "end token", "length": "last position", "loop": "loop guard"}
+_STOPS = {
+    "stop": "end token",
+    "length": "last position",
+    "loop": "loop guard",
+    "grammar": "end of the grammar",
+}
 
 
 def write_trace(

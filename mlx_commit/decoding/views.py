@@ -6,25 +6,30 @@ from typing import Any, overload
 import mlx.core as mx
 
 from mlx_commit.decoding.protocols import TokenIds
-from mlx_commit.decoding.rows import Row
 
 
 class TokenView(Sequence[int]):
-    """What `decode_tokens` passes in place of a tuple, if a model or drafter has `reads_views`.
+    """What a loop passes in place of a tuple, if a model or drafter has `reads_views`.
 
-    It holds the prompt, the tokens committed so far, and a tail. The tail is a draft, or one token
-    that the device may still be working on: use `last` to take that without waiting for it.
+    It holds the prompt, the first `count` tokens of a list that only grows, and a tail. The tail
+    may be tokens that the device is still working on: use `last` to take them without waiting.
     Slices are tuples.
     """
 
-    def __init__(self, row: Row, tail: TokenIds | mx.array, notes: dict[Any, Any]) -> None:
-        self._prompt, self._generated, self._count = row.prompt, row.generated, len(row.generated)
-        self._tail = tail
-        self.notes = notes
+    def __init__(
+        self,
+        prompt: TokenIds,
+        generated: list[int],
+        count: int,
+        tail: TokenIds | mx.array = (),
+        notes: dict[Any, Any] | None = None,
+    ) -> None:
+        self._prompt, self._generated, self._count, self._tail = prompt, generated, count, tail
+        self.notes = {} if notes is None else notes
         """One dict for the whole decode, in which a reader may keep what it has worked out."""
 
     def follows(self, earlier: Sequence[int]) -> bool:
-        """Whether `earlier` is from the same decode.
+        """Whether `earlier` is from the same `decode_tokens`.
 
         A model has then seen all but the last `count` tokens, in the call before this one.
         """
@@ -34,9 +39,10 @@ class TokenView(Sequence[int]):
         """The last `count` tokens as an int32 array."""
         if not isinstance(self._tail, mx.array):
             return mx.array(self[-count:], mx.int32)
-        if count == 1:
-            return self._tail
-        return mx.concatenate([mx.array(self[-count:-1], mx.int32), self._tail])
+        unread = len(self._tail)
+        if count <= unread:
+            return self._tail if count == unread else self._tail[-count:]
+        return mx.concatenate([mx.array(self[-count:-unread], mx.int32), self._tail])
 
     def __len__(self) -> int:
         return len(self._prompt) + self._count + len(self._tail)
@@ -60,3 +66,11 @@ class TokenView(Sequence[int]):
             tail: Any = self._tail.tolist() if isinstance(self._tail, mx.array) else self._tail
             after += tail[max(start - self._count, 0) : end - self._count]
         return self._prompt[span.start : span.stop] + tuple(after)
+
+
+def reads_views(reader: object) -> bool:
+    return bool(getattr(reader, "reads_views", False))
+
+
+def as_read_by(reader: object, view: TokenView) -> Any:
+    return view if reads_views(reader) else view[:]

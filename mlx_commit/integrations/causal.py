@@ -26,7 +26,7 @@ from mlx_commit.integrations.hub import (
     with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run
-from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, judged_at
+from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel
 from mlx_commit.integrations.weights import without_strays
 
 
@@ -130,7 +130,7 @@ class CausalLM(TextModel):
     def start(self, request: Request, model: Any = None) -> Run:
         mode, model = self.mode_for(request), model or self.model()
         prompt, stopping, continues = self._prepare(request)
-        sampling = judged_at(1.0, request.sampling)
+        sampling = request.sampling
         if mode == "canvas":
             decoding = decode_causal_canvas(
                 model,

@@ -46,7 +46,7 @@ from mlx_commit.integrations.hub import (
     with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
-from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, judged_at
+from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel
 from mlx_commit.integrations.thoughts import AnswerStream, without_thoughts
 from mlx_commit.integrations.weights import without_strays
 
@@ -58,11 +58,16 @@ _FIRST_TEMPERATURE, _LAST_TEMPERATURE = 0.8, 0.4
 class _Denoiser:
     """The module with an encoder cache for each row, through which committed tokens go once."""
 
+    reads_views = True
+
     def __init__(self, module: Any, self_conditioning: SelfConditioning = "exact") -> None:
         self.module = module
         self.encoder_passes = 0
         self._resolution = _resolution(self_conditioning)
         self._caches: dict[int, Any] = {}
+
+    def forget_row(self, row: int) -> None:
+        self._caches.pop(row, None)
 
     def _keep_caches(self, rows: Iterable[int]) -> None:
         self._caches = {row: self._caches.get(row) or self.module.make_cache() for row in rows}
@@ -102,6 +107,10 @@ class DiffusionGemmaBlocks(_Denoiser):
     def __init__(self, module: Any, self_conditioning: SelfConditioning = "exact") -> None:
         super().__init__(module, self_conditioning)
         self._signals: dict[int, mx.array] = {}
+
+    def forget_row(self, row: int) -> None:
+        super().forget_row(row)
+        self._signals.pop(row, None)
 
     def __call__(self, rows: tuple[BlockRow, ...], /) -> mx.array:
         self._keep_caches(row.row for row in rows)
@@ -222,9 +231,9 @@ class DiffusionLM(TextModel):
     ) -> BatchDecoding:
         """`decode_blocks` as the model was trained. `model` stands in for `self.block_model()`."""
         if isinstance(sampling, Sequence):
-            sampling = [judged_at(1.0, self.suppressing(each)) for each in sampling]
+            sampling = [self.suppressing(each) for each in sampling]
         else:
-            sampling = judged_at(1.0, self.suppressing(sampling))
+            sampling = self.suppressing(sampling)
         return decode_blocks(
             model or self.block_model(),
             prompts,
@@ -254,17 +263,18 @@ class DiffusionLM(TextModel):
             model, blocks = self.block_model(), self.blocks(commit=TopK(1))
             blocks = dataclasses.replace(blocks, steps=None, early_stop=None, ends_greedy=False)
             decoding = decode_blocks(
-                model, [prompt], blocks, stopping, commit=TopK(1), sampling=judged_at(1.0, sampling)
+                model, [prompt], blocks, stopping, commit=TopK(1), sampling=sampling
             )
         else:
             model = model or self.model()
+            judged_at = _FIRST_TEMPERATURE * (sampling.score_temperature or 1.0)
             decoding = decode_canvas(
                 model,
                 [prompt],
                 self.canvas(width),
                 stopping,
                 commit=TopK(1) if mode == "greedy" else commit,
-                sampling=judged_at(_FIRST_TEMPERATURE, sampling),
+                sampling=dataclasses.replace(sampling, score_temperature=judged_at),
             )
         encoder = model if isinstance(model, _Denoiser) else None
         return Run(mode, decoding, continues, encoder=encoder)

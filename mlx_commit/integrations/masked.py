@@ -32,7 +32,7 @@ from mlx_commit.integrations.hub import (
     with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run
-from mlx_commit.integrations.text import TextModel, judged_at
+from mlx_commit.integrations.text import TextModel
 
 MASK = "[MASK]"
 
@@ -113,7 +113,7 @@ class MaskedLM(TextModel):
         decoding = self.fill(
             text if request.fills_holes else self._with_masks_after(request),
             commit=request.commit,
-            sampling=judged_at(1.0, request.sampling),
+            sampling=request.sampling,
             width=1 if mode == "greedy" else request.width or FILL_WIDTH,
             model=model,
         )

@@ -170,12 +170,6 @@ class TextModel:
         return self.config.get(key, (self.config.get("text_config") or {}).get(key))
 
 
-def judged_at(temperature: float, sampling: Sampling) -> Sampling:
-    """`sampling`, judged at a model's own temperature. Any score temperature multiplies that."""
-    factor = require_type("sampling", sampling, Sampling).score_temperature or 1.0
-    return dataclasses.replace(sampling, score_temperature=temperature * factor)
-
-
 def digit_ids(tokenizer: Any) -> frozenset[int]:
     """The tokens of single digits. A number such as 1000000 repeats one and is no loop."""
     found = tokenizer.convert_tokens_to_ids(list("0123456789"))

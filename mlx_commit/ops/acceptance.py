@@ -1,8 +1,8 @@
 """What an acceptance rule is: a choice of which proposed tokens of a canvas to accept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import mlx.core as mx
 
@@ -47,6 +47,19 @@ class AcceptanceRule:
     def may_read(self, field: str) -> bool:
         """Whether a loop should work out this field. A plain function may read any."""
         return field in self.needs
+
+    @property
+    def batch_key(self) -> Hashable:
+        """In a loop, rows whose rules have equal keys share one call, of their `batched` rule."""
+        return id(self)
+
+    def batched(self, rules: Sequence[Any]) -> "AcceptanceRule":
+        """One rule that treats row ``b`` as ``rules[b]`` does. All have this rule's key."""
+        return self
+
+    def for_row(self, place: int, rows: int) -> "AcceptanceRule":
+        """The rule of one row, if this one has numbers for each of ``rows``."""
+        return self
 
     def accept(self, proposal: Proposal, candidates: mx.array) -> mx.array:
         """A bool mask ``[batch, canvas]``. Whatever it says, only candidates are accepted."""
@@ -128,6 +141,10 @@ class _Function(AcceptanceRule):
     def may_read(self, field: str) -> bool:
         return True
 
+    @property
+    def batch_key(self) -> Hashable:
+        return id(self.function)
+
     def accept(self, proposal: Proposal, candidates: mx.array) -> mx.array:
         return self.function(proposal, candidates)
 
@@ -146,6 +163,18 @@ class _Combination(AcceptanceRule):
 
     def may_read(self, field: str) -> bool:
         return any(rule.may_read(field) for rule in self.rules)
+
+    @property
+    def batch_key(self) -> Hashable:
+        return self.combine, *(rule.batch_key for rule in self.rules)
+
+    def batched(self, rules: Sequence[Any]) -> AcceptanceRule:
+        left, right = zip(*(rule.rules for rule in rules), strict=True)
+        return _Combination(self.combine, (left[0].batched(left), right[0].batched(right)))
+
+    def for_row(self, place: int, rows: int) -> AcceptanceRule:
+        left, right = (rule.for_row(place, rows) for rule in self.rules)
+        return _Combination(self.combine, (left, right))
 
     def accept(self, proposal: Proposal, candidates: mx.array) -> mx.array:
         return self(proposal, candidates)

@@ -6,9 +6,10 @@ one value for each row, and a row whose value is out of range accepts nothing.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, ClassVar, Literal
 
 import mlx.core as mx
 
@@ -23,6 +24,41 @@ from .stats import TokenStats
 
 
 class _FusedRule(AcceptanceRule, ABC):
+    _by_row: ClassVar[tuple[str, ...]]  # the fields that may be arrays
+
+    @property
+    def batch_key(self) -> Hashable:
+        # A subclass may have numbers or code that we know nothing of.
+        return (type(self), self._variant) if self._is_built_in else id(self)
+
+    def batched(self, rules: Sequence[Any]) -> AcceptanceRule:
+        if not self._is_built_in:
+            return self
+        columns = {name: [getattr(rule, name) for rule in rules] for name in self._by_row}
+        arrays = {name: _stacked(x) for name, x in columns.items() if x.count(x[0]) < len(x)}
+        return replace(self, **arrays)  # type: ignore[type-var]
+
+    def for_row(self, place: int, rows: int) -> AcceptanceRule:
+        numbers = {}
+        for name in self._by_row if self._is_built_in else ():
+            if isinstance(value := getattr(self, name), mx.array):
+                value = mx.atleast_2d(value) if name == "stop_token_ids" else value.flatten()
+                if len(value) not in (1, rows):
+                    raise ValueError(
+                        f"the rule has {len(value)} values of {name} for {rows} prompts"
+                    )
+                numbers[name] = value[place % len(value)].tolist()
+        return replace(self, **numbers) if numbers else self  # type: ignore[type-var]
+
+    @property
+    def _variant(self) -> Hashable:
+        """The settings that all rows of a launch share."""
+        return None
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self).__module__ == __name__
+
     def accept(self, proposal: Proposal, candidates: mx.array) -> mx.array:
         return self._launch(proposal, candidates, None)
 
@@ -68,6 +104,16 @@ class _FusedRule(AcceptanceRule, ABC):
         return min(INT32_MAX if value is None else value, INT32_MAX) if integers else value
 
 
+def _stacked(values: list[Any]) -> mx.array:
+    """The rows' numbers, where None is no limit, or their lists of ids."""
+    if isinstance(values[0], tuple):
+        width = max(map(len, values))
+        return mx.array([ids + (-1,) * (width - len(ids)) for ids in values], mx.int64)
+    if all(isinstance(x, Integral | None) for x in values):
+        return mx.array([INT32_MAX if x is None else min(int(x), INT32_MAX) for x in values])
+    return mx.array([float(x) for x in values])
+
+
 @dataclass(frozen=True)
 class Threshold(_FusedRule):
     """Accept a confidence of at least ``threshold``, or with ``strict``, above it.
@@ -78,6 +124,12 @@ class Threshold(_FusedRule):
     threshold: float | mx.array = 0.9
     strict: bool = False
     at_least_one: bool = True
+
+    _by_row = ("threshold",)
+
+    @property
+    def _variant(self) -> Hashable:
+        return bool(self.strict), bool(self.at_least_one)
 
     def __post_init__(self) -> None:
         self._require("threshold", number, 0, 1)
@@ -96,6 +148,8 @@ class EntropyBound(_FusedRule):
     """Accept in order of rising entropy, while the earlier entropies sum to at most ``bound``."""
 
     bound: float | mx.array = 0.1
+
+    _by_row = ("bound",)
 
     def __post_init__(self) -> None:
         self._require("bound", number, 0)
@@ -120,6 +174,8 @@ class Factor(_FusedRule):
     factor: float | mx.array = 1.0
     threshold: float | mx.array = 0.0
 
+    _by_row = ("factor", "threshold")
+
     def __post_init__(self) -> None:
         self._require("factor", number, 0)
         self._require("threshold", number, 0, 1)
@@ -138,6 +194,8 @@ class CumulativeProduct(_FusedRule):
     """Accept from the best down, while the product of confidences is at least ``threshold``."""
 
     threshold: float | mx.array = 0.9
+
+    _by_row = ("threshold",)
 
     def __post_init__(self) -> None:
         self._require("threshold", number, 0, 1)
@@ -159,6 +217,12 @@ class TopK(_FusedRule):
 
     k: int | mx.array
     by: Literal["confidence", "margin", "entropy"] = "confidence"
+
+    _by_row = ("k",)
+
+    @property
+    def _variant(self) -> Hashable:
+        return self.by
 
     def __post_init__(self) -> None:
         self._require("k", integer, 0)
@@ -189,6 +253,8 @@ class DraftMatch(_FusedRule):
 
     stop_token_ids: tuple[int, ...] | mx.array = ()
     max_length: int | mx.array | None = None
+
+    _by_row = ("stop_token_ids", "max_length")
 
     def __post_init__(self) -> None:
         if not isinstance(self.stop_token_ids, mx.array):

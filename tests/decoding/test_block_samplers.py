@@ -24,19 +24,22 @@ def model(token_ids, positions):
     return mx.array(all_logits(token_ids)[list(positions)])
 
 
-def reference(prompt, width, choose, *, sees_later=True, shift=False):
+def reference(prompt, width, choose, *, sees_later=True, shift=False, aligned=False):
     """`choose(probabilities, step)` gets the masked positions' rows, and picks some of them."""
-    text, passes = np.array([*prompt, *[MASK] * LENGTH]), 0
-    for start in range(len(prompt), len(text), width):
+    limit = len(prompt) + LENGTH
+    text, passes = np.array([*prompt, *[MASK] * (LENGTH + aligned * (-limit % width))]), 0
+    for start in range(0 if aligned else len(prompt), len(text), width):
         end, step = start + width, 0
-        while len(holes := start + np.flatnonzero(text[start:end] == MASK)):
+        while MASK in text[:limit] and len(
+            holes := start + np.flatnonzero(text[start:end] == MASK)
+        ):
             logits = all_logits(text if sees_later else text[:end])[holes - shift, :MASK]
             weights = np.exp(logits.astype(np.float64))
             probabilities = weights / weights.sum(axis=1, keepdims=True)
             chosen = choose(probabilities, step)
             text[holes[chosen]] = probabilities.argmax(axis=1)[chosen]
             step, passes = step + 1, passes + 1
-    return text[len(prompt) :].tolist(), passes
+    return text[len(prompt) : limit].tolist(), passes
 
 
 def best(scores, count):
@@ -114,5 +117,5 @@ def test_sdar():
         (sure,), share = np.nonzero(p.max(axis=1) > 0.9), shares(8, 4)[step]
         return sure if len(sure) >= share else best(p.max(axis=1), share)
 
-    expected = [reference(prompt, 8, choose, sees_later=False) for prompt in PROMPTS]
+    expected = [reference(prompt, 8, choose, sees_later=False, aligned=True) for prompt in PROMPTS]
     assert ours("sdar", width=8, steps=4) == expected

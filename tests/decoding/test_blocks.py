@@ -54,6 +54,18 @@ def test_open_positions_get_fresh_noise_and_never_the_guess():
     assert len({*first[2:], *second[2:], *third[2:]}) > 80
 
 
+def test_aligned_blocks_are_counted_from_the_start_of_the_sequence():
+    model = Recorded(lambda rows: peaked([[7] * len(rows[0].positions)]))
+    decode_blocks(model, [(1,) * 5], Blocks(4, mask_id=MASK, aligned=True), Stopping(11)).finish()
+    assert [len(row.context + row.block) for ((row,),) in model.calls] == [8, 12, 16]
+
+
+def test_a_token_that_is_judged_again_does_not_penalise_itself():
+    model = Recorded(lambda rows: peaked([[1, 2, 3, 3]], [[0.9, 0.9, 0.9, 0.8]]))
+    blocks, sampling = Blocks(4, VOCAB, ends_greedy=True), Sampling(presence_penalty=50)
+    assert run(model, blocks, sampling=sampling).token_ids == [1, 2, 3, 0]
+
+
 def test_the_last_step_takes_what_is_open():
     model = scripted(*[([i] * 4, [0.3] * 4) for i in range(3)])
     result = run(model, Blocks(4, mask_id=MASK, steps=3), commit=Threshold(at_least_one=False))

@@ -1,15 +1,15 @@
 """What all the loops promise: honest confidence, wired memory, and plain errors."""
 
+import dataclasses
 import gc
 import math
 import pickle
-import random
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_commit import CommitPolicy, Threshold
+from mlx_commit import CommitPolicy, Threshold, TopK
 from mlx_commit.decoding import (
     Blocks,
     Canvas,
@@ -26,8 +26,7 @@ from mlx_commit.decoding import (
     decode_tokens,
     masked_block_model,
 )
-from mlx_commit.decoding.rows import Guesses, Row
-from tests.decoding.toys import MASK, VOCAB, chaotic, markov, peaked
+from tests.decoding.toys import MASK, VOCAB, chaotic, digits, markov, peaked
 
 # Each takes a function from a number of positions to their logits.
 LOOPS = {
@@ -56,7 +55,7 @@ def unsure(count):
         Sampling(1.0, top_k=1),
         Sampling(1.0, top_p=0.1),
         Sampling(1.0, min_p=0.9),
-        Sampling(0.01, score_temperature=1.0),
+        Sampling(0.01),
     ],
 )
 def test_confidence_is_judged_before_the_filters(loop, sampling):
@@ -64,6 +63,99 @@ def test_confidence_is_judged_before_the_filters(loop, sampling):
     assert result.token_ids == [7] * 4
     assert result.confidence == pytest.approx([0.3] * 4, abs=1e-4)
     assert "budget" not in {step.reason for step in result.steps}
+
+
+def flat(count):
+    return mx.zeros((count, MASK), mx.bfloat16)  # The mask's id lies past this head.
+
+
+def tokens_of(decoding):
+    return decoding.finish().result.token_ids
+
+
+@every_loop
+def test_top_k_of_one_takes_the_lowest_id_in_a_tie(loop):
+    assert tokens_of(loop(flat, sampling=Sampling(1.0, top_k=1))) == [0] * 4
+
+
+@every_loop
+def test_without_a_seed_mlxs_random_state_decides(loop):
+    def run(seed):
+        mx.random.seed(seed)
+        rule = {} if loop is LOOPS["tokens"] else {"commit": Threshold()}
+        return [tokens_of(loop(flat, sampling=Sampling(1.0), **rule)) for _ in range(2)]
+
+    first, second = run(0)
+    assert first != second
+    assert run(0) == [first, second] != run(1)
+
+
+@pytest.mark.parametrize("name", ["masks", "canvas", "blocks"])
+def test_the_mask_is_never_committed(name):
+    def favours_the_mask(count):
+        return mx.broadcast_to(mx.arange(VOCAB) * 10.0, (count, VOCAB))
+
+    assert tokens_of(LOOPS[name](favours_the_mask)) == [MASK - 1] * 4
+
+
+@every_loop
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(softcap=3),
+        Sampling(softcap=3, top_logprobs=2, logit_bias={0: 1e3}),
+        Sampling(2.0, top_p=0.9, softcap=3, top_logprobs=VOCAB + 1, seed=0),
+    ],
+)
+def test_log_probabilities_are_the_models_own(loop, sampling):
+    logits = mx.random.normal((VOCAB,), key=mx.random.key(0)) * 3
+    capped = 3 * mx.tanh(logits / 3)
+    expected = (capped - mx.logsumexp(capped)).tolist()
+    result = loop(lambda n: mx.stack([logits] * n), sampling=sampling).finish().result
+    assert result.logprobs == pytest.approx([expected[x] for x in result.token_ids], abs=1e-5)
+    best = sorted(range(VOCAB), key=lambda x: -expected[x])[: sampling.top_logprobs]
+    assert [[token for token, _ in pairs] for pairs in result.top_logprobs] == [best] * 4
+    assert dict(result.top_logprobs[0]) == pytest.approx({x: expected[x] for x in best}, abs=1e-5)
+
+
+@every_loop
+@pytest.mark.parametrize("penalty", [{"presence_penalty": 1}, {"repetition_penalty": 2}])
+def test_penalties_see_every_accepted_token(loop, penalty):
+    def later_is_surer(count):
+        return (2 - mx.arange(2, VOCAB + 2) / 100) * (1 + mx.arange(count)[:, None])
+
+    rule = {} if loop is LOOPS["tokens"] else {"commit": TopK(1)}
+    sampling = Sampling(suppress_ids=(1,), **penalty)
+    assert sorted(tokens_of(loop(later_is_surer, sampling=sampling, **rule))) == [0, 2, 3, 4]
+
+
+def test_a_step_has_the_input_that_the_model_saw():
+    seen = []
+
+    def model(token_ids, wanted):
+        seen.append(token_ids)
+        return unsure(wanted if isinstance(wanted, int) else len(wanted))
+
+    def on_a_canvas(rows, _):
+        return model(rows[0].context + rows[0].canvas, 4)[None], None
+
+    for decoding in (
+        decode_tokens(model, (7, 7), Stopping(9), drafter=PromptLookup(2)),
+        decode_masks(model, (1, MASK, 2, MASK, MASK), MASK),
+        decode_canvas(on_a_canvas, [(1,)], Canvas(4, VOCAB), Stopping(9), commit=TopK(1)),
+        decode_blocks(masked_block_model(model), [(1,)], Blocks(4, mask_id=MASK), Stopping(9)),
+    ):
+        seen.clear()
+        assert [step.input_ids for step in decoding.finish().result.steps] == seen
+
+
+def test_a_sampling_is_a_value():
+    biases = {3: 1.0, 4: -math.inf}
+    sampling = Sampling(logit_bias=biases)
+    assert {sampling, Sampling(logit_bias={4: -math.inf, 3: 1})} == {sampling}
+    assert pickle.loads(pickle.dumps(sampling)) == dataclasses.replace(sampling) == sampling
+    biases.clear()
+    assert sampling.logit_bias == {3: 1.0, 4: -math.inf}
 
 
 def test_a_margin_is_judged_like_the_confidence():
@@ -160,33 +252,12 @@ def test_a_wide_canvas_pads_no_logits():
     assert mx.get_peak_memory() - before < 20 << 20
 
 
-def test_the_guard_finds_in_bulk_what_it_finds_token_by_token():
-    source, tripped = random.Random(0), 0
-    for _ in range(150):
-        phrase = source.choices(range(1000), k=source.choice([1, 2, 7, 16, 17, 40, 255, 256]))
-        text = source.choices(range(1000), k=source.randint(0, 90)) + phrase * (
-            80 // len(phrase) + 5
-        )
-        row = Row(0, (), Stopping(9999, max_repeats="auto"), Sampling())
-        while not row.stop_reason and len(row.generated) < len(text):
-            piece = tuple(text[len(row.generated) :][: source.choice([1, 5, 64, 256])])
-            row.commit(Guesses(piece, (), ()), (), len(piece), "rule")
-        end = len(row.generated)
-        assert row.stop_reason == "loop"
-        assert not any(row.stopping.is_loop(text[:i], text[i]) for i in range(end - 30, end))
-        tripped += row.stopping.is_loop(text[:end], text[end])
-    assert tripped == 150
-
-
-@pytest.mark.parametrize("tail", [(), (8, 9), mx.array([8])])
+@pytest.mark.parametrize("tail", [(), (8, 9), mx.array([8, 9])])
 def test_a_view_reads_like_its_tuple(tail):
-    row = Row(0, (1, 2, 3), Stopping(), Sampling())
-    row.generated += [4, 5]
-    view = TokenView(row, tail, {})
-    row.generated.append(6)
+    view = TokenView((1, 2, 3), [4, 5, 6], 2, tail)
     expected = (1, 2, 3, 4, 5, *map(int, tail))
     assert (tuple(view), view[-1], view[::-2]) == (expected, expected[-1], expected[::-2])
-    assert view.last(4).tolist() == list(expected[-4:])
+    assert [view.last(n).tolist() for n in (1, 2, 4)] == [[*expected[-n:]] for n in (1, 2, 4)]
     for start in range(-9, 9):
         assert [view[start:end] for end in range(-9, 9)] == [
             expected[start:e] for e in range(-9, 9)
@@ -219,6 +290,13 @@ def on_canvas(prompts=((1,),), stopping=None, **keywords):
         (lambda: Sampling(suppress_ids=3), "suppress_ids"),
         (lambda: Sampling(seed="x"), "seed"),
         (lambda: Sampling(score_temperature=0), "score_temperature"),
+        (lambda: Sampling(logit_bias=[1]), "logit_bias"),
+        (lambda: Sampling(logit_bias={"1": 2}), "logit_bias"),
+        (lambda: Sampling(logit_bias={1: math.nan}), "logit_bias"),
+        (lambda: Sampling(presence_penalty=math.inf), "presence_penalty"),
+        (lambda: Sampling(top_logprobs=257), "top_logprobs"),
+        (lambda: Sampling(grammar="[0-9]+"), "grammar"),
+        (lambda: on_canvas(sampling=Sampling(grammar=digits("("))), "unclosed group"),
         (lambda: Canvas(2.5, VOCAB), "width"),
         (lambda: PromptLookup(2.5), "max_tokens"),
         (lambda: decode_tokens(None, (1,), Stopping()), "model"),

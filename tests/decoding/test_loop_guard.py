@@ -1,12 +1,15 @@
+import random
+
 import pytest
 
 from mlx_commit.decoding import Stopping
+from mlx_commit.decoding.repeats import is_loop, tokens_before_loop
 
 
 def kept(token_ids, **settings):
     """How many tokens come before the guard trips."""
     stopping = Stopping(**{"max_repeats": "auto"} | settings)
-    trips = (i for i, token in enumerate(token_ids) if stopping.is_loop(token_ids[:i], token))
+    trips = (i for i, token in enumerate(token_ids) if is_loop(stopping, token_ids[:i], token))
     return next(trips, len(token_ids))
 
 
@@ -66,3 +69,18 @@ def test_an_explicit_limit_counts_one_token(limit, expected):
 def test_an_unknown_limit_is_refused():
     with pytest.raises(ValueError, match="max_repeats"):
         Stopping(max_repeats="five")
+
+
+def test_the_guard_finds_in_bulk_what_it_finds_token_by_token():
+    source, stopping = random.Random(0), Stopping(max_repeats="auto")
+    for _ in range(40):
+        phrase = source.choices(range(1000), k=source.choice([1, 2, 7, 16, 17, 40, 255, 256]))
+        text = source.choices(range(1000), k=source.randint(0, 90))
+        text += phrase * (80 // len(phrase) + 5)
+        end = count = size = 0
+        while count == size:
+            size = source.choice([1, 5, 64, 256])
+            count = tokens_before_loop(stopping, text[:end], tuple(text[end : end + size]))
+            end += count
+        assert not any(is_loop(stopping, text[:i], text[i]) for i in range(end - 30, end))
+        assert is_loop(stopping, text[:end], text[end])

@@ -1,13 +1,33 @@
 """Rows with their own settings, which join and leave a batch under way."""
 
 import functools
+import gc
+import math
+import random
+import tracemalloc
 
 import mlx.core as mx
 import pytest
 
-from mlx_commit import CommitPolicy, EntropyBound, Threshold, TopK
-from mlx_commit.decoding import Blocks, Canvas, Sampling, Stopping, decode_blocks, decode_canvas
-from tests.decoding.toys import MASK, VOCAB, Recorded, chaotic, chaotic_blocks
+from mlx_commit import (
+    CommitPolicy,
+    CumulativeProduct,
+    DraftMatch,
+    EntropyBound,
+    Factor,
+    Threshold,
+    TopK,
+)
+from mlx_commit.decoding import (
+    Blocks,
+    Canvas,
+    DecodeError,
+    Sampling,
+    Stopping,
+    decode_blocks,
+    decode_canvas,
+)
+from tests.decoding.toys import MASK, VOCAB, Recorded, chaotic, chaotic_blocks, digits
 
 REQUESTS = [
     ((1, 2), Stopping(13), Sampling(), CommitPolicy(stagnation_threshold=2)),
@@ -26,6 +46,11 @@ LOOPS = {
     "masked canvas": (decode_canvas, chaotic, Canvas(4, mask_id=MASK)),
     "noisy blocks": (decode_blocks, chaotic_blocks, Blocks(5, VOCAB, steps=3, keep_accepted=False)),
     "masked blocks": (decode_blocks, chaotic_blocks, Blocks(5, mask_id=MASK)),
+    "edited blocks": (
+        decode_blocks,
+        chaotic_blocks,
+        Blocks(4, mask_id=MASK, edit=Threshold(0.99), aligned=True),
+    ),
 }
 pytestmark = pytest.mark.parametrize("loop", LOOPS)
 
@@ -45,18 +70,169 @@ def alone(loop):
     return [outcomes(start(loop, [request]))[0] for request in REQUESTS]
 
 
-def test_each_row_follows_its_own_settings(loop):
-    assert outcomes(start(loop, REQUESTS)) == alone(loop)
+POISON = 13  # A prompt that begins with this has NaN logits once three tokens follow it.
 
 
-@pytest.mark.parametrize("gap", [0, 1, 3, 1000])
-def test_a_row_gives_the_same_tokens_whenever_it_joins(loop, gap):
-    decoding = start(loop, [])
-    for index, (prompt, stopping, sampling, commit) in enumerate(REQUESTS):
-        assert decoding.admit(prompt, stopping, sampling=sampling, commit=commit) == index
-        for _ in zip(range(gap), decoding, strict=False):
-            pass
-    assert outcomes(decoding) == alone(loop)
+def poisoned(model):
+    def call(rows, *state):
+        output = model(rows, *state)
+        is_bad = [row.context[0] == POISON and len(row.context) > 3 for row in rows]
+        factor = mx.where(mx.array(is_bad), math.nan, 1)[:, None, None]
+        return (output[0] * factor, output[1]) if state else output * factor
+
+    return call
+
+
+def broken(proposal, candidates):
+    raise KeyError("a rule with a bug")
+
+
+def random_request(source):
+    options = {
+        "top_k": source.choice([1, 3]),
+        "top_p": 0.8,
+        "min_p": 0.1,
+        "suppress_ids": source.choice([(2, 3), (4,), (900,)]),
+        "logit_bias": {source.randrange(VOCAB + 2): 5.0},
+        "repetition_penalty": 2.0,
+        "repetition_window": source.choice([1, 3, 10**12]),
+        "presence_penalty": 3.0,
+        "frequency_penalty": 2.0,
+        "score_temperature": 0.5,
+        "top_logprobs": source.randint(1, 3),
+        "grammar": digits(source.choice(["[0-4]{3}[5-9]+", "[1-8]{5}", "[0-9]{2}[a-c]"])),
+    }
+    chosen = {name: x for name, x in options.items() if source.random() < 0.3}
+    share = source.uniform(0.3, 1)
+    rules = Threshold(share), EntropyBound(share), Factor(share), CumulativeProduct(share)
+    count = source.randint(1, 3)
+    commit = source.choice(
+        [
+            *rules,
+            TopK(count, "margin"),
+            Threshold(share) | TopK(count),
+            DraftMatch((0, 1)[:count], count),
+            CommitPolicy(failure_budget=share, stagnation_threshold=count),
+            CommitPolicy(failure_budget=share / 2, stagnation_threshold=1),
+            source.choice([broken, lambda proposal, _: proposal.entropy < -1]),
+        ]
+    )
+    return (
+        (source.choice([1, 2, 3, POISON]), *source.choices(range(9), k=source.randint(0, 2))),
+        Stopping(source.randint(1, 12), source.choice([(), (0,)])),
+        Sampling(source.choice([0, 0.7, 1, 1.5]), seed=source.randrange(99), **chosen),
+        commit,
+    )
+
+
+def figures(result):
+    """Each step's decision, and its numbers."""
+    decisions = [(s.proposal, s.accepted, s.length, s.reason, s.stop_reason) for s in result.steps]
+    best = [[token for token, _ in pairs] for pairs in result.top_logprobs]
+    entropy = [x for step in result.steps for x in step.entropy[: step.length]]
+    return (decisions, best), [*result.confidence, *result.logprobs, *entropy]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_requests_come_go_and_fail_and_each_gets_what_it_gets_alone(loop, seed):
+    source, model = random.Random(f"{loop} {seed}"), poisoned(LOOPS[loop][1])
+    requests = [random_request(source) for _ in range(16)]
+    decoding, results, errors, live, cancelled = start(loop, [], model), {}, {}, [], set()
+    while len(results) < len(requests):
+        row, chance = len(results) + len(live), source.random()
+        if row < len(requests) and chance < 0.3:
+            prompt, stopping, sampling, commit = requests[row]
+            assert decoding.admit(prompt, stopping, sampling=sampling, commit=commit) == row
+            live.append(row)
+        elif live and chance > 0.98:
+            cancelled.add(leaving := source.choice(live))
+            decoding.cancel(leaving)
+        try:
+            next(decoding, None)
+        except DecodeError as error:
+            errors[error.row] = error.step, error.problem
+            decoding.cancel(error.row)
+        assert [result.row for result in decoding.results] == live
+        for result in [each for each in decoding.results if each.stop_reason]:
+            results[result.row] = decoding.release(result.row)
+            live.remove(result.row)
+
+    assert 0 < len(errors) < len(requests)
+    for row, request in enumerate(requests):
+        solo, error = start(loop, [request], model), None
+        try:
+            solo.finish()
+        except DecodeError as caught:
+            error = caught.step, caught.problem
+        if row in cancelled:
+            del solo.result.steps[len(results[row].steps) :]
+        else:
+            assert errors.get(row) == error
+        (found, numbers), (expected, expected_numbers) = figures(results[row]), figures(solo.result)
+        assert found == expected
+        assert numbers == pytest.approx(expected_numbers, abs=1e-5)
+
+
+def test_a_failed_row_raises_after_the_others_have_advanced_until_it_is_cancelled(loop):
+    bad = ((1,), Stopping(9), Sampling(suppress_ids=(900,)), None)
+    decoding = start(loop, [bad, *REQUESTS[:2]])
+    for _ in range(2):
+        with pytest.raises(DecodeError, match="row 0, step 1: suppress_ids holds 900"):
+            decoding.finish()
+    assert [result.forward_passes for result in decoding.results] == [0, 1, 1]
+    prompt, stopping, sampling, commit = REQUESTS[2]
+    assert decoding.admit(prompt, stopping, sampling=sampling, commit=commit) == 3
+    with pytest.raises(ValueError, match="cancel it first"):
+        decoding.release(0)
+    decoding.cancel(0)
+    assert outcomes(decoding) == [([], 0, "cancelled"), *alone(loop)[:3]]
+
+
+def test_copies_of_a_prompt_differ_without_a_seed(loop):
+    decode, model, shape = LOOPS[loop]
+    mx.random.seed(0)
+    decoding = decode(model, [(1,)] * 4, shape, Stopping(16), commit=TopK(4), sampling=Sampling(3))
+    assert len({tuple(result.token_ids) for result in decoding.finish().results}) == 4
+
+
+def test_a_released_row_leaves_nothing_behind(loop):
+    decode, _, shape = LOOPS[loop]
+    logits = mx.zeros((1, shape.width, VOCAB))
+
+    def model(rows, *state):
+        return (logits, None) if state else logits[:, : len(rows[0].positions)]
+
+    decoding = decode(model, [], shape, Stopping(1), sampling=Sampling(1, presence_penalty=1))
+
+    def held_after(requests):
+        for _ in range(requests):
+            row = decoding.admit(range(1000), commit=TopK(5))
+            assert len(decoding.finish().release(row).token_ids) == 1
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] + mx.get_active_memory()
+
+    held_after(2)
+    tracemalloc.start()
+    try:
+        before = held_after(0)
+        assert held_after(20) - before < 8000  # One prompt alone takes 32,000.
+    finally:
+        tracemalloc.stop()
+    assert decoding.results == []
+    with pytest.raises(ValueError, match="row 0 has been released"):
+        decoding.release(0)
+
+
+@pytest.mark.only_on("fallback")
+def test_rows_with_their_own_numbers_share_a_launch(loop, backend):
+    def launches(rows):
+        backend.launches.clear()
+        rules = [Threshold(1 / (i + 2)) | TopK(i + 1) for i in range(rows)]
+        rules += [CommitPolicy(failure_budget=1 / (i + 2)) for i in range(rows)]
+        next(start(loop, [((1,), Stopping(9), Sampling(), rule) for rule in rules]))
+        return list(backend.launches)
+
+    assert launches(1) == launches(6)
 
 
 @pytest.mark.parametrize("after", [0, 1, 7])

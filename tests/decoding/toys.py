@@ -4,10 +4,12 @@ import contextlib
 import random
 from unittest import mock
 
+import llguidance
 import mlx.core as mx
 
 VOCAB = 16
 MASK = VOCAB - 1
+END = 10
 
 
 def peaked(token_ids, confidence=0.999):
@@ -57,6 +59,22 @@ def chaotic_blocks(rows):
             for row, positions in zip(rows, padded, strict=True)
         ]
     )
+
+
+def digits(pattern):
+    """A grammar for a regular expression. Ids below 10 are the digits, and `END` follows them."""
+    return llguidance.LLMatcher(_DIGITS, llguidance.LLMatcher.grammar_from_regex(pattern))
+
+
+class _Digits:
+    eos_token_id, bos_token_id, special_token_ids = END, None, (END,)
+    tokens = (*(b"%d" % digit for digit in range(10)), b"\xff<end>")
+
+    def __call__(self, text):
+        return [int(x) for x in (text.decode() if isinstance(text, bytes) else text)]
+
+
+_DIGITS = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Digits()))
 
 
 class Recorded:

@@ -13,6 +13,7 @@ from mlx_commit.decoding import (
     decode_causal_canvas,
     decode_tokens,
 )
+from mlx_commit.decoding.repeats import is_loop
 from mlx_commit.integrations import causal
 from mlx_commit.integrations.causal import CachedModel, load_causal
 from tests.decoding.toys import host_reads
@@ -196,8 +197,8 @@ def test_the_guard_lets_a_million_through():
     lm = smollm()
     stopping = lm.stopping((1,), 16, max_repeats=5)
     (zero,), (word,) = lm.encode("0", chat=False), lm.encode(" very", chat=False)
-    assert not stopping.is_loop([zero] * 5, zero)
-    assert stopping.is_loop([word] * 5, word)
+    assert not is_loop(stopping, [zero] * 5, zero)
+    assert is_loop(stopping, [word] * 5, word)
 
 
 @pytest.mark.models
@@ -207,7 +208,7 @@ def test_the_guard_tells_a_table_from_a_loop():
 
     def trips(text):
         token_ids = lm.encode(text, chat=False)
-        return any(stopping.is_loop(token_ids[:i], token) for i, token in enumerate(token_ids))
+        return any(is_loop(stopping, token_ids[:i], token) for i, token in enumerate(token_ids))
 
     assert not trips("| Ann | | | | | |\n" + "| | | | | | |\n" * 20)
     assert trips("I am not sure. " * 14)

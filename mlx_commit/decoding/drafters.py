@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from mlx_commit.decoding.protocols import TokenIds
 from mlx_commit.decoding.views import TokenView
@@ -28,14 +29,10 @@ class PromptLookup:
     """
 
     max_tokens: int = 24
+    reads_views: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         integer("PromptLookup", "max_tokens", self.max_tokens, 1)
-
-    @property
-    def reads_views(self) -> bool:
-        """True, unless a subclass has a call of its own, which may expect tuples."""
-        return type(self).__call__ is PromptLookup.__call__
 
     def __call__(self, token_ids: Sequence[int], /) -> TokenIds:
         # Within a decode the text only grows, so only its new tokens need reading.
