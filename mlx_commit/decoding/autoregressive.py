@@ -52,24 +52,31 @@ class _TokenLoop(Loop[Row]):
 
     def regroup(self, rows: list[Row]) -> None:
         self._notes: dict[Any, Any] = {}
-        self._queued: Draws | Exception | None = None
+        self._queued: Draws | BaseException | None = None
 
     def run_pass(self, rows: list[Row]) -> Advance[Row]:
         (row,) = rows
         room = self._room_for_drafts(row)
         draft = self._draft(row, room) if room else ()
         draws, self._queued = self._queued or self._launch(row, draft), None
-        if isinstance(draws, Exception):
+        if isinstance(draws, BaseException):
             raise draws
         may_queue = reads_views(self.model) and row.sampling.grammar is None
         if may_queue and not room and row.remaining > 1:
             try:
                 self._queued = self._launch(row, draws.stats.sampled_ids[0])
-            except Exception as error:  # This pass's token is still good.
+            except (Exception, KeyboardInterrupt) as error:  # This pass's token is still good.
                 self._queued = error
         with self.clock:
             readout = Readout(draws, draws.stats.sampled_ids)
-        return lambda *_: _commit(row, readout, draft)
+
+        def advance(_: int, row: Row) -> Step:
+            step = _commit(row, readout, draft)
+            if step.stop_reason and isinstance(self._queued, KeyboardInterrupt):
+                raise self._queued  # No next pass will.
+            return step
+
+        return advance
 
     def _room_for_drafts(self, row: Row) -> int:
         if self._drafter is None:

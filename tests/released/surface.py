@@ -41,7 +41,9 @@ MODULES = [
 ]
 # The manual calls these classes' methods without naming the classes.
 _RETURNED = "CausalLM", "DiffusionLM", "MaskedLM", "Whisper", "Patch", "BatchDecoding"
-# And it uses these words, but of other things.
+# Only the loops make these, so the manual shows no call of them.
+_NEVER_CALLED = "Decoding", "Step", "TokenView"
+# It uses these words, but of other things.
 _NAMESAKES = "Sampling.stats", "Sampling.margin"
 # Their keys are tensors, or facts of one machine.
 _KEYED_BY_DATA = {"bits", "device", "other_backends"}
@@ -74,7 +76,8 @@ def names():
         for name in getattr(module, "__all__", own):
             value, path = getattr(module, name), f"{module.__name__}:{name}"
             is_ours = getattr(value, "__module__", "").startswith("mlx_commit")
-            found[path] = parameters(value) if is_ours and callable(value) else []
+            is_called = is_ours and callable(value) and name not in _NEVER_CALLED
+            found[path] = parameters(value) if is_called else []
             if is_ours and inspect.isclass(value):
                 found |= {f"{path}.{member}": x for member, x in _members(value).items()}
     return found
