@@ -44,6 +44,7 @@ struct Task {
   void* scratch;
   int64_t begin;
   int64_t end;
+  int phase = 0;
 };
 
 enum class Unit { kElement, kRow, kPosition };
@@ -60,6 +61,7 @@ struct Kernel {
   int64_t grain;      // the least work that repays waking a thread
   int scratch;        // bytes for each column
   int shares;         // the pieces that each thread's work is cut into
+  int phases = 1;     // how often it is run over all the units
   bool overwrites;    // whether the output may take the first input's memory
 };
 

@@ -118,11 +118,13 @@ void run(const Call& call, Operands operands) {
   char* scratch =
       fits ? small_scratch : copies.emplace_back(new char[threads * scratch_bytes]).get();
 
-  const Task whole{&first, outputs, call.record.data(), units, scratch, 0, units};
-  if (threads == 1) {
-    kernel.run(whole);
-  } else {
-    share_among_threads(kernel, whole, threads, scratch_bytes);
+  Task whole{&first, outputs, call.record.data(), units, scratch, 0, units};
+  for (; whole.phase < kernel.phases; ++whole.phase) {
+    if (threads == 1) {
+      kernel.run(whole);
+    } else {
+      share_among_threads(kernel, whole, threads, scratch_bytes);
+    }
   }
 }
 

@@ -18,8 +18,10 @@ struct Filters { int vocab; float temperature; float softcap; float min_p; int t
 struct Drawing { int vocab; float temperature; float softcap; float min_p; int first_position; };
 struct Rounding { int vocab; float temperature; float softcap; float min_p; int output_type; };
 struct Leaders { int vocab; float temperature; float softcap; float min_p; int count; };
+struct Reporting { int vocab; float temperature; float softcap; float min_p; int count; int processed; };
 struct Picking { int vocab; float temperature; float softcap; float min_p; int resolution; };
-struct Redrawing { int vocab; float temperature; float softcap; float min_p; int attempts; };
+struct Redrawing { int vocab; float temperature; float softcap; float min_p; int attempts; int draft_vocab; float draft_temperature; };
+struct Trimming { int max_length; };
 struct Cap { float softcap; };
 struct Packing { int bits; int group_size; };
 struct Acceptance { int ranking; int ascending; int strict; int at_least_one; float threshold; float factor; int count; };
@@ -144,11 +146,12 @@ void commit_step(const CommitStepCall& call);
 struct MarkTokensCall : Task {
   const Operand suppress_ids{inputs[0], kRun, units};
   const Operand recent_ids{inputs[1], kRun, units};
-  const Operand bias_ids{inputs[2], kRun, units};
-  const Operand biases{inputs[3], kRun, units};
-  const Operand repetition_penalty{inputs[4], kRun, units};
-  const Operand presence_penalty{inputs[5], kRun, units};
-  const Operand frequency_penalty{inputs[6], kRun, units};
+  const Operand generated_ids{inputs[2], kRun, units};
+  const Operand bias_ids{inputs[3], kRun, units};
+  const Operand biases{inputs[4], kRun, units};
+  const Operand repetition_penalty{inputs[5], kRun, units};
+  const Operand presence_penalty{inputs[6], kRun, units};
+  const Operand frequency_penalty{inputs[7], kRun, units};
   const Operand suppressed{outputs[0], kPosition, units};
   const Operand adjusted{outputs[1], kPosition, units};
   const Operand adjusted_ids{outputs[2], kPosition, units};
@@ -298,6 +301,31 @@ struct TokenLogprobsCall : Task {
 };
 void token_logprobs(const TokenLogprobsCall& call);
 
+struct SampleTokensCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand temperature{inputs[1], kRun, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
+  const Operand keys{inputs[9], kRun, units};
+  const Operand sampled_ids{outputs[0], kPosition, units};
+  const Operand sampled_logprobs{outputs[1], kPosition, units};
+  const Operand ids{outputs[2], kPosition, units};
+  const Operand logprobs{outputs[3], kPosition, units};
+  const Operand leading_logits{outputs[4], kPosition, units};
+  Reporting settings(int64_t unit) const {
+    auto settings = load<Reporting>(record);
+    temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
+    return settings;
+  }
+};
+void sample_tokens(const SampleTokensCall& call);
+
 struct PickTokensCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
@@ -365,23 +393,56 @@ struct SettleDraftsCall : Task {
   const Operand draft_peak{inputs[12], kRow, units};
   const Operand draft_confidence{inputs[13], kRow, units};
   const Operand draft_cutoff{inputs[14], kRow, units};
+  const Operand draft_temperature{inputs[15], kRun, units};
   const Operand token_ids{outputs[0], kPosition, units};
   Redrawing settings(int64_t unit) const {
     auto settings = load<Redrawing>(record);
     temperature.apply_to(settings.temperature, unit);
     min_p.apply_to(settings.min_p, unit);
+    draft_temperature.apply_to(settings.draft_temperature, unit);
     return settings;
   }
 };
 void settle_drafts(const SettleDraftsCall& call);
 
+struct SettleBlocksCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand temperature{inputs[1], kRun, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand cutoff{inputs[8], kPosition, units};
+  const Operand keys{inputs[9], kRun, units};
+  const Operand draft_ids{inputs[10], kRow, units};
+  const Operand draft_logits{inputs[11], kRow, units};
+  const Operand draft_peak{inputs[12], kRow, units};
+  const Operand draft_confidence{inputs[13], kRow, units};
+  const Operand draft_cutoff{inputs[14], kRow, units};
+  const Operand draft_temperature{inputs[15], kRun, units};
+  const Operand token_ids{outputs[0], kPosition, units};
+  const Operand notes{outputs[1], kPosition, units};
+  Redrawing settings(int64_t unit) const {
+    auto settings = load<Redrawing>(record);
+    temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
+    draft_temperature.apply_to(settings.draft_temperature, unit);
+    return settings;
+  }
+};
+void settle_blocks(const SettleBlocksCall& call);
+
 struct DraftLengthsCall : Task {
   const Operand token_ids{inputs[0], kPosition, units};
   const Operand draft_ids{inputs[1], kRow, units};
   const Operand stop_ids{inputs[2], kRun, units};
+  const Operand max_length{inputs[3], kRun, units};
   const Operand lengths{outputs[0], kPosition, units};
-  Selection settings(int64_t unit) const {
-    auto settings = load<Selection>(record);
+  Trimming settings(int64_t unit) const {
+    auto settings = load<Trimming>(record);
+    max_length.apply_to(settings.max_length, unit);
     return settings;
   }
 };
@@ -443,28 +504,30 @@ struct AcceptDraftCall : Task {
 void accept_draft(const AcceptDraftCall& call);
 
 #define MLX_COMMIT_KERNELS \
-  {.name = "commit_confidence", .run = [](const Task& task) { commit_confidence({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "prefix_lengths", .run = [](const Task& task) { prefix_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "stop_lengths", .run = [](const Task& task) { stop_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "bounded_lengths", .run = [](const Task& task) { bounded_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "select_lengths", .run = [](const Task& task) { select_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "commit_reasons", .run = [](const Task& task) { commit_reasons({task}); }, .unit = Unit::kRow, .across = 3, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "commit_step", .run = [](const Task& task) { commit_step({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 5, .shares = 16, .overwrites = false}, \
-  {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 7, .in_place = 0b0, .grain = 131072, .scratch = 4, .shares = 16, .overwrites = false}, \
-  {.name = "find_cutoff", .run = [](const Task& task) { find_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9, .shares = 16, .overwrites = false}, \
-  {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = true}, \
-  {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .overwrites = false}, \
-  {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .overwrites = false}, \
-  {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1, .overwrites = false}, \
-  {.name = "sum_quantized_rows", .run = [](const Task& task) { sum_quantized_rows({task}); }, .unit = Unit::kPosition, .across = 6, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1, .overwrites = false}, \
-  {.name = "settle_drafts", .run = [](const Task& task) { settle_drafts({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b100000000001, .grain = 524288, .scratch = 1, .shares = 16, .overwrites = false}, \
-  {.name = "draft_lengths", .run = [](const Task& task) { draft_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "cap_logits", .run = [](const Task& task) { cap_logits({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = true}, \
-  {.name = "accept_threshold", .run = [](const Task& task) { accept_threshold({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
-  {.name = "accept_ranked", .run = [](const Task& task) { accept_ranked({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 8, .shares = 16, .overwrites = false}, \
-  {.name = "accept_draft", .run = [](const Task& task) { accept_draft({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .overwrites = false}, \
+  {.name = "commit_confidence", .run = [](const Task& task) { commit_confidence({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "prefix_lengths", .run = [](const Task& task) { prefix_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "stop_lengths", .run = [](const Task& task) { stop_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "bounded_lengths", .run = [](const Task& task) { bounded_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "select_lengths", .run = [](const Task& task) { select_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "commit_reasons", .run = [](const Task& task) { commit_reasons({task}); }, .unit = Unit::kRow, .across = 3, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "commit_step", .run = [](const Task& task) { commit_step({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 5, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 8, .in_place = 0b0, .grain = 131072, .scratch = 4, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "find_cutoff", .run = [](const Task& task) { find_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = true}, \
+  {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "sample_tokens", .run = [](const Task& task) { sample_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1, .phases = 1, .overwrites = false}, \
+  {.name = "sum_quantized_rows", .run = [](const Task& task) { sum_quantized_rows({task}); }, .unit = Unit::kPosition, .across = 6, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1, .phases = 1, .overwrites = false}, \
+  {.name = "settle_drafts", .run = [](const Task& task) { settle_drafts({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b100000000001, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "settle_blocks", .run = [](const Task& task) { settle_blocks({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b100000000001, .grain = 524288, .scratch = 1, .shares = 16, .phases = 2, .overwrites = false}, \
+  {.name = "draft_lengths", .run = [](const Task& task) { draft_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "cap_logits", .run = [](const Task& task) { cap_logits({task}); }, .unit = Unit::kElement, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = true}, \
+  {.name = "accept_threshold", .run = [](const Task& task) { accept_threshold({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "accept_ranked", .run = [](const Task& task) { accept_ranked({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 8, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "accept_draft", .run = [](const Task& task) { accept_draft({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

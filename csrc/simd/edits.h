@@ -8,16 +8,19 @@ namespace mlx_commit::MLX_COMMIT_ISA {
 
 class TokenEdits {
  public:
+  TokenEdits() = default;
+
   template <typename Call>
   TokenEdits(const Call& call, int64_t position)
       : allowed_(call.allowed.template at<uint32_t>(position)),
         allowed_words_(call.allowed.length),
         suppressed_(call.suppressed.template at<uint32_t>(position)),
         adjusted_ids_(call.adjusted_ids.template at<int32_t>(position)),
-        adjusted_count_(call.adjusted_ids.length),
+        adjusted_count_(adjusted_ids_ && *adjusted_ids_ < INT32_MAX ? call.adjusted_ids.length : 0),
         adjustments_(call.adjustments.template at<float>(position)) {}
 
   bool has_masks() const { return allowed_ || suppressed_; }
+  bool has_adjustments() const { return adjusted_count_; }
   bool is_empty() const { return !has_masks() && !adjusted_count_; }
 
   // Writes which of these tokens the masks keep, and returns whether that is all of them.
@@ -45,9 +48,8 @@ class TokenEdits {
   }
 
   bool adjusts(int64_t first, int length) const {
-    bool found = false;
-    visit_adjusted(first, length, [&](int, auto) { found = true; });
-    return found;
+    const int64_t entry = entry_from(first);
+    return entry < adjusted_count_ && adjusted_ids_[entry] < first + length;
   }
 
   // Calls visitor(index, a function from its logit to the new one) for each that is adjusted.
@@ -59,11 +61,12 @@ class TokenEdits {
       const int64_t id = adjusted_ids_[entry];
       const float* adjustment = adjustments_ + entry * kAdjustment;
       const float bias = adjustment[0], penalty = adjustment[1], deduction = adjustment[2];
-      // A row whose penalties are off is added up as it would be without any, to the same bits.
-      if (id != previous && (bias != 0 || penalty != 1 || deduction != 0)) {
+      if (id != previous) {
         visitor(id - first, [=](float logit) {
           const float biased = logit + bias;
-          return (biased < 0 ? biased * penalty : biased / penalty) - deduction;
+          // Without a branch on the sign, which no processor could predict.
+          const float scaled[2] = {biased / penalty, biased * penalty};
+          return scaled[biased < 0] - deduction;
         });
       }
       previous = id;
@@ -91,12 +94,12 @@ class TokenEdits {
     return low + (count && adjusted_ids_[low] < id);
   }
 
-  const uint32_t* allowed_;
-  int64_t allowed_words_;
-  const uint32_t* suppressed_;
-  const int32_t* adjusted_ids_;
-  int64_t adjusted_count_;
-  const float* adjustments_;
+  const uint32_t* allowed_ = nullptr;
+  int64_t allowed_words_ = 0;
+  const uint32_t* suppressed_ = nullptr;
+  const int32_t* adjusted_ids_ = nullptr;
+  int64_t adjusted_count_ = 0;
+  const float* adjustments_ = nullptr;
 };
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

@@ -37,7 +37,7 @@ float cutoff_of(const Filters& settings, Softmax softmax, float* scratch) {
   if (!softmax.is_usable()) {
     return -kInfinity;
   }
-  return min(max(cutoff, softmax.min_p_cutoff(settings.min_p, settings.softcap)), softmax.peak);
+  return min(max(cutoff, softmax.min_p_cutoff(settings.min_p)), softmax.peak);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "edits.h"
+#include "elementary.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
 
@@ -16,12 +17,17 @@ inline const char* vector_at(const Tensor& tensor, int64_t n) {
 
 class Logits {
  public:
-  Logits(const Tensor& logits, int64_t position, const TokenEdits& edits)
+  Logits(const Tensor& logits, int64_t position, const TokenEdits& edits, float softcap)
       : data_(vector_at(logits, position)),
         type_(logits.type),
         vocab_(columns(logits)),
         stride_(logits.strides[logits.ndim - 1]),
-        edits_(edits) {}
+        edits_(edits),
+        first_cap_(edits.has_adjustments() ? softcap : 0) {}
+
+  // The softcap, if it is applied as the logits are read, as it must be before an adjustment.
+  float first_cap() const { return first_cap_; }
+  bool is_edited() const { return !edits_.is_empty(); }
 
   int64_t vocab() const { return vocab_; }
   int tiles() const { return (vocab_ + kTile - 1) / kTile; }
@@ -37,8 +43,11 @@ class Logits {
     if (id < 0 || id >= vocab_) {
       return -kInfinity;
     }
-    const auto logit = [&](const auto* data) { return to_float(data[id * stride_]); };
-    return edits_.edited(id, typed(data_, type_, logit));
+    return edits_.edited(id, first_cap_ ? capped(splat(raw(id)))[0] : raw(id));
+  }
+
+  float raw(int64_t id) const {
+    return typed(data_, type_, [&](const auto* data) { return to_float(data[id * stride_]); });
   }
 
   // Calls visitor(values, length) on a tile, whose length is a multiple of kBlock.
@@ -55,7 +64,7 @@ class Logits {
   template <typename Visitor>
   ALWAYS_INLINE bool visit_parts(int tile, Visitor visitor) const {
     const int64_t first = int64_t{tile} * kTile;
-    if (edits_.is_empty() || stride_ != 1 || first + kTile > vocab_) {
+    if (edits_.is_empty() || first_cap_ || stride_ != 1 || first + kTile > vocab_) {
       return false;
     }
     uint32_t untouched[kTile / kMaskWord];
@@ -88,16 +97,22 @@ class Logits {
                                     : function(static_cast<const float*>(data));
   }
 
+  ALWAYS_INLINE Floats capped(Floats x) const {
+    const Ints is_barred = x == -kInfinity;
+    const Floats level = any_tanh(zero_unless(~is_barred, x) * (1 / first_cap_));
+    return is_barred ? x : level * static_cast<float>(first_cap_ * kTanhUnit);
+  }
+
   // In place if it can be. A mask needs a copy, and anything else a padded copy in float32.
   __attribute__((noinline)) Tile read(int tile, float* buffer) const {
     const int64_t first = int64_t{tile} * kTile;
-    int length = min<int64_t>(kTile, vocab_ - first);
+    const int length = min<int64_t>(kTile, vocab_ - first);
     uint32_t kept[kTile / kMaskWord];
     const bool is_masked = edits_.has_masks() && !edits_.kept(first, length, kept);
     return typed(data_, type_, [&]<typename T>(const T* data) -> Tile {
       const T* values = data + first * stride_;
       const int whole = stride_ == 1 ? length / kBlock * kBlock : 0;
-      const bool keeps_type = whole == length && !edits_.adjusts(first, length);
+      const bool keeps_type = whole == length && !first_cap_ && !edits_.adjusts(first, length);
       if (keeps_type && !is_masked) {
         return {values, type_, length};
       }
@@ -117,12 +132,16 @@ class Logits {
         const bool is_kept = !is_masked || kept[i / kMaskWord] >> i % kMaskWord & 1;
         buffer[i] = is_kept ? to_float(values[i * stride_]) : -kInfinity;
       }
+      int padded = length;
+      for (; padded % kBlock; ++padded) {
+        buffer[padded] = -kInfinity;
+      }
+      for (int i = 0; first_cap_ && i < padded; i += kLanes) {
+        store(buffer + i, capped(load_floats(buffer + i)));
+      }
       edits_.visit_adjusted(first, length,
                             [&](int i, auto adjust) { buffer[i] = adjust(buffer[i]); });
-      for (; length % kBlock; ++length) {
-        buffer[length] = -kInfinity;
-      }
-      return {buffer, Type::kFloat32, length};
+      return {buffer, Type::kFloat32, padded};
     });
   }
 
@@ -130,6 +149,7 @@ class Logits {
   Type type_;
   int64_t vocab_, stride_;
   TokenEdits edits_;
+  float first_cap_;
 };
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

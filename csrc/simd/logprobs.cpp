@@ -1,4 +1,5 @@
 // The log-probabilities of a few tokens.
+#include "draws.h"
 #include "quickselect.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
@@ -7,8 +8,8 @@ namespace {
 // In float64 and from the logit itself, since a weight far in the tail is 0.
 class Logprobs {
  public:
-  Logprobs(const Softmax& softmax, float softcap)
-      : softcap_(softcap),
+  explicit Logprobs(const Softmax& softmax)
+      : softcap_(softmax.weigher.softcap()),
         temperature_(softmax.temperature > 0 ? softmax.temperature : 1),
         lowest_(softmax.weigher.cutoff()),
         best_(capped(softmax.peak)),
@@ -81,30 +82,94 @@ void fill(Leaderboard& board, const Logits& logits, const float* highs) {
   }
 }
 
+// Lists the best tokens of a softmax that has been scanned. An unusable one lists `blank`.
+template <typename Call>
+void list_leaders(const Call& call, int64_t position, const Softmax& softmax, float* highs,
+                  int blank) {
+  const int count = call.ids.length;
+  Leaderboard board{call.ids.template at<int32_t>(position),
+                    call.leading_logits.template at<float>(position), count,
+                    softmax.weigher.cutoff()};
+  const bool usable = softmax.is_usable();
+  if (usable) {
+    board.floor = max(board.floor, known_floor(highs, softmax.logits.tiles(), count));
+    fill(board, softmax.logits, highs);
+  }
+  const Logprobs logprobs(softmax);
+  for (int place = 0; place < count; ++place) {
+    if (place >= board.size) {
+      board.ids[place] = usable ? -1 : blank;
+      board.logits[place] = usable ? -kInfinity : softmax.peak;
+    }
+    call.logprobs.template at<float>(position)[place] = logprobs.of(board.logits[place]);
+  }
+}
+
+// The draw of `tempered`, from a scan of the same logits at temperature 1. That bounds each tile's
+// mass, so only a few are summed again.
+int64_t draw_tempered(Softmax& tempered, const Softmax& own, const TileSummaries& tiles,
+                      Random& random) {
+  tempered.resume(own.peak, own.peak_tile);
+  for (int tile = 0; tile < own.logits.tiles(); ++tile) {
+    // The tile's mass in units of its best weight, and by Hoelder's inequality its most when hot.
+    const float best = own.weigher.weight(tiles.highs[tile]);
+    float tokens = best > 1e-20f ? tiles.masses[tile] / best : kTile;
+    if (tempered.temperature > 1) {
+      tokens = kTile * __builtin_powf(tokens / kTile, 1 / tempered.temperature);
+    }
+    tiles.masses[tile] = 1.01f * tokens * tempered.weigher.weight(tiles.highs[tile]);
+  }
+  const auto mass_of = [&](int tile) {
+    return tempered.logits.visit(tile, [&](const auto* values, int length) {
+      return tempered.weigher.sum(values, length, range_of(values, length)).mass;
+    });
+  };
+  return draw_token(tempered, tiles.masses, mass_of, random);
+}
+
+void sample(const SampleTokensCall& call, int64_t position) {
+  const Reporting settings = call.settings(position);
+  Softmax drawn = Softmax::of(call, position);
+  Softmax own({call.logits.tensor, position, {}, 0}, 1, settings.softcap, -kInfinity);
+  const float temperature = drawn.temperature;
+  const bool is_plain =
+      !drawn.logits.is_edited() && drawn.weigher.cutoff() == -FLT_MAX && temperature >= 0;
+  // The distribution that is scanned first, and the one whose log-probabilities are reported.
+  Softmax& scanned = is_plain && !settings.processed ? own : drawn;
+  Softmax& shown = settings.processed ? drawn : own;
+
+  const TileSummaries tiles(scanned, call.scratch);
+  int64_t id = -1;
+  if (scanned.is_usable() && call.keys && temperature > 0) {
+    Random random = random_for(call, position);
+    id = &scanned == &drawn || temperature == 1 ? draw_token(scanned, tiles.masses, random)
+                                                : draw_tempered(drawn, own, tiles, random);
+  } else if (scanned.is_usable()) {
+    id = greedy_id(scanned);
+  }
+  if (id >= 0 && &shown != &scanned) {
+    shown.scan(tiles.highs);
+  }
+  const Softmax& reported = id < 0 ? scanned : shown;
+  *call.sampled_ids.at<int32_t>(position) = id;
+  *call.sampled_logprobs.at<float>(position) = Logprobs(reported).of(reported.logits.at(id));
+  list_leaders(call, position, reported, tiles.highs, -1);
+}
+
 }  // namespace
 
 void top_tokens(const TopTokensCall& call) {
   float* highs = static_cast<float*>(call.scratch);
   for (int64_t position = call.begin; position < call.end; ++position) {
-    const Leaders settings = call.settings(position);
     Softmax softmax = Softmax::of(call, position);
     softmax.scan(highs);
-    Leaderboard board{call.ids.at<int32_t>(position), call.leading_logits.at<float>(position),
-                      settings.count, softmax.weigher.cutoff()};
-    const bool usable = softmax.is_usable();
-    if (usable) {
-      board.floor = max(board.floor, known_floor(highs, softmax.logits.tiles(), settings.count));
-      fill(board, softmax.logits, highs);
-    }
+    list_leaders(call, position, softmax, highs, 0);
+  }
+}
 
-    const Logprobs logprobs(softmax, settings.softcap);
-    for (int place = 0; place < settings.count; ++place) {
-      if (place >= board.size) {
-        board.ids[place] = usable ? -1 : 0;
-        board.logits[place] = usable ? -kInfinity : softmax.peak;
-      }
-      call.logprobs.at<float>(position)[place] = logprobs.of(board.logits[place]);
-    }
+void sample_tokens(const SampleTokensCall& call) {
+  for (int64_t position = call.begin; position < call.end; ++position) {
+    sample(call, position);
   }
 }
 
@@ -112,7 +177,7 @@ void token_logprobs(const TokenLogprobsCall& call) {
   for (int64_t position = call.begin; position < call.end; ++position) {
     Softmax softmax = Softmax::of(call, position);
     softmax.scan();
-    const Logprobs logprobs(softmax, call.settings(position).softcap);
+    const Logprobs logprobs(softmax);
     for (int64_t i = 0; i < call.token_ids.length; ++i) {
       call.logprobs.at<float>(position)[i] =
           logprobs.of(softmax.logits.at(call.token_ids[position].integer(i)));

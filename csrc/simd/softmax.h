@@ -21,12 +21,12 @@ class Softmax {
   Softmax(const Logits& logits, float temperature, float softcap, float cutoff)
       : logits(logits),
         temperature(is_nan(cutoff) ? kNan : temperature),
-        weigher(softcap, temperature > 0 ? temperature : 1, cutoff) {}
+        weigher(logits.first_cap() ? 0 : softcap, temperature > 0 ? temperature : 1, cutoff) {}
 
   template <typename Call>
   static Softmax of(const Call& call, int64_t position) {
     const auto settings = call.settings(position);
-    const Logits logits(call.logits.tensor, position, {call, position});
+    const Logits logits(call.logits.tensor, position, {call, position}, settings.softcap);
     float cutoff = -kInfinity;
     // The kernel that finds cutoffs has none, and applies min_p last.
     if constexpr (requires { call.cutoff; }) {
@@ -36,14 +36,15 @@ class Softmax {
       } else if (settings.min_p > 0) {
         Softmax whole(logits, settings.temperature, settings.softcap, cutoff);
         whole.scan<false>();
-        cutoff = max(whole.min_p_cutoff(settings.min_p, settings.softcap), cutoff);
+        cutoff = max(whole.min_p_cutoff(settings.min_p), cutoff);
       }
     }
     return {logits, settings.temperature, settings.softcap, cutoff};
   }
 
   // The lowest logit whose probability is at least min_p times the best one's.
-  float min_p_cutoff(float min_p, double cap) const {
+  float min_p_cutoff(float min_p) const {
+    const double cap = weigher.softcap();
     if (min_p == 0 || !is_usable()) {
       return -kInfinity;
     }
@@ -55,6 +56,13 @@ class Softmax {
   }
 
   bool is_usable() const { return temperature >= 0 && has_finite_peak(); }
+
+  // Takes the peak that an earlier scan of the same logits found.
+  void resume(float known_peak, int tile) {
+    weigher.set_peak(peak = known_peak);
+    peak_tile = tile;
+    peak_of_other_tiles = peak;  // at most
+  }
 
   // Calls on_tile(tile, its mass) once that is part of `mass`. Without sums it finds only the peak.
   // `highs`, if given, gets each tile's highest logit.
@@ -129,6 +137,7 @@ class Softmax {
   void observe(int tile, Range range) {
     if (is_nan(range.low) || is_nan(range.high)) {
       peak = kNan;
+      peak_tile = tile;
       return;
     }
     peak_of_other_tiles = max(peak_of_other_tiles, min(range.high, peak));
@@ -165,11 +174,13 @@ struct TileSummaries {
         highs);
     // A tile before the peak's was weighed against a lower one.
     const Weigher& weigher = softmax.weigher;
+    double level = kNan, factor = 0;
     for (int tile = 0; tile < softmax.peak_tile && softmax.is_usable(); ++tile) {
-      if (masses[tile] > 0) {
-        const double gap = min<double>(static_cast<double>(levels[tile]) - weigher.peak_level(), 0);
-        masses[tile] *= __builtin_exp(gap * weigher.nats_per_level());
+      if (masses[tile] > 0 && levels[tile] != level) {
+        level = levels[tile];
+        factor = __builtin_exp(min(level - weigher.peak_level(), 0.0) * weigher.nats_per_level());
       }
+      masses[tile] *= factor;
     }
   }
 };

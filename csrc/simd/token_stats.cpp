@@ -4,7 +4,7 @@ namespace mlx_commit::MLX_COMMIT_ISA {
 namespace {
 
 float second_highest(const Softmax& softmax) {
-  const int greedy = greedy_id(softmax) % kTile;
+  const int greedy = first_peak(softmax) % kTile;
   float others[kTile];
   return softmax.logits.visit(softmax.peak_tile, [&](const auto* values, int length) {
     for (int i = 0; i < length; i += kLanes) {
@@ -43,26 +43,12 @@ void write_probabilities(const Softmax& softmax, T* row) {
 void token_stats(const TokenStatsCall& call) {
   for (int64_t position = call.begin; position < call.end; ++position) {
     Softmax softmax = Softmax::of(call, position);
-    const bool draws = call.keys && !call.token_ids && softmax.temperature > 0;
-    Random random;
-    if (draws) {
-      random = Random(load<uint64_t>(call.keys.at<uint32_t>(position)),
-                      call.settings(position).first_position + position % call.keys.run);
-    }
-
-    // Each tile takes over with its share of the mass so far, which leaves one chosen by its mass.
-    int drawn_tile = 0;
-    softmax.scan([&](int tile, double tile_mass) {
-      if (draws && random.uniform() * softmax.mass < tile_mass) {
-        drawn_tile = tile;
-      }
-    });
-
+    const TileSummaries tiles(softmax, call.scratch);
     const int64_t greedy = greedy_id(softmax);
     int64_t sampled = call.token_ids ? call.token_ids[position].integer() : greedy;
-    if (draws && softmax.is_usable()) {
-      const int index = draw_within(softmax, drawn_tile, random);
-      sampled = index < 0 ? greedy : int64_t{drawn_tile} * kTile + index;
+    if (call.keys && !call.token_ids && softmax.temperature > 0 && softmax.is_usable()) {
+      Random random = random_for(call, position, call.settings(position).first_position);
+      sampled = draw_token(softmax, tiles.masses, random);
     }
     const double weight = softmax.weigher.weight(softmax.logits.at(sampled));
     const double mass = softmax.is_usable() ? softmax.mass : kNan;

@@ -53,6 +53,7 @@ class Weigher {
         widest_gap_(min<double>(kMaxPower / static_cast<double>(scale_), kWidestGap)),
         folded_tanh_(can_fold_cap() ? softcap : 1) {}
 
+  float softcap() const { return softcap_; }
   bool is_capped() const { return softcap_ > 0; }
   double nats_per_level() const { return scale_ * kLn2; }
   float cutoff() const { return cutoff_; }

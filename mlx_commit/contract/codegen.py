@@ -69,6 +69,7 @@ def _cpu_table_entry(kernel: Kernel) -> str:
         "grain": work.grain,
         "scratch": work.scratch,
         "shares": work.shares,
+        "phases": work.phases,
         "overwrites": str(work.overwrites).lower(),
     }
     return "  {" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "}, \\"

@@ -3,9 +3,15 @@
 The target gives a token the probability p, and the drafter gave it q. Each position is settled by
 itself: it keeps its draft with probability min(1, p / q), or else redraws from the target's excess,
 max(p - q, 0). The excess never holds the draft, so a row ends at the first token that differs.
+
+Block verification (Sun and others, 2024) gives each prefix of the drafts a weight w: 1 if it is
+empty, and then min(1, w * p / q). Its excess is max(w * p - q, 0) at the next position, with a mass
+of m, and it passes with probability m / (m + 1 - w). The longest that passes is kept, and is
+followed by a draw from its excess.
 """
 
 import math
+import random
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,7 +22,7 @@ from .logits import EVERY_OPTION, FILTERED, KEYS, ON_LOGITS, long_probe, odd_pro
 from .policy import LIGHT_ROWS, STOP_IDS, TOKEN_IDS
 from .samples import LONG_VOCAB, ROWS, VOCAB, canvas, vocabulary
 from .schema import Extent, Kernel, Mismatch, Operand, Operands, Output, Probe, Results, Sample
-from .settings import Redrawing, Selection
+from .settings import GpuSize, Redrawing, Trimming
 
 POSITION, ROW, RUN, SHARED = Extent
 
@@ -59,6 +65,17 @@ _NO_EXCESS: dict[str, Sample] = {
     "draft_ids": lambda: [*_draft_ids()[:3], [VOCAB]],
 }
 
+
+def _redrawing(attempts: int, softcap: float = 0, vocab: int = VOCAB) -> Redrawing:
+    return Redrawing(vocab, 1, softcap, attempts=attempts, draft_vocab=vocab, draft_temperature=1)
+
+
+_WITHOUT_DRAFTS = (
+    Probe(Redrawing(VOCAB, 0, 0)),
+    *odd_probes(_redrawing(32), keys=two_keys),
+    long_probe(_redrawing(32, vocab=LONG_VOCAB), keys=lambda: [[9, 0]], temperature=lambda: [2, 2]),
+)
+
 SETTLE_DRAFTS = Kernel(
     "settle_drafts",
     Redrawing,
@@ -72,30 +89,71 @@ SETTLE_DRAFTS = Kernel(
             _draft_logits,
             exact=False,
             in_place=True,
-            length=lambda given, settings: _drafts(given) * settings.vocab,
+            length=lambda given, settings: _drafts(given) * settings.draft_vocab,
         ),
         # The drafter's highest logit and its probability. Where that is NaN, the draft is certain.
         _of_drafts("draft_peak", mx.float32, lambda: [[0.5]] * 4),
         _of_drafts("draft_confidence", mx.float32, lambda: [[0.9], [0.9], [math.nan], [0.9]]),
         _of_drafts("draft_cutoff", mx.float32, lambda: [[-5.0]] * 4),
+        Operand("draft_temperature", mx.float32, RUN, lambda: [1, 0.5, 0, -1], True, exact=True),
     ),
     outputs=(Output("token_ids", mx.int32, POSITION),),  # -1 at an unusable position
     work=replace(ON_LOGITS, scratch=1),
     probes=(
-        Probe(Redrawing(VOCAB, 1, 0, attempts=32), ["keys", *_DRAFTER]),
-        Probe(
-            Redrawing(VOCAB, 1, 30, attempts=0),
-            [*EVERY_OPTION, "keys", *_DRAFTER, "draft_cutoff"],
-            strided=True,
-        ),
-        Probe(Redrawing(VOCAB, 1, 0, attempts=0), ["keys", "draft_ids"]),
-        Probe(Redrawing(VOCAB, 1, 0, attempts=1), ["keys", *_DRAFTER], _NO_EXCESS),
-        Probe(Redrawing(VOCAB, 0, 0)),
-        *odd_probes(Redrawing(VOCAB, 1, 0), keys=two_keys),
-        long_probe(Redrawing(LONG_VOCAB, 1, 0), keys=two_keys),
+        Probe(_redrawing(32), ["keys", *_DRAFTER, "draft_temperature"]),
+        Probe(_redrawing(0, 30), [*EVERY_OPTION, "keys", *_DRAFTER, "draft_cutoff"], strided=True),
+        Probe(_redrawing(0), ["keys", "draft_ids"]),
+        Probe(_redrawing(1), ["keys", *_DRAFTER], _NO_EXCESS),
+        *_WITHOUT_DRAFTS,
     ),
     observe=_explores,
     draws=True,
+)
+
+_CHAINS = 24
+
+
+def _chain_logits() -> list[Any]:
+    """Three drafts over six tokens. One position is unusable."""
+    rng = random.Random(3)
+    logits = [[[rng.randrange(8) / 4 for _ in range(6)] for _ in range(4)] for _ in range(_CHAINS)]
+    logits[0][1][0] = logits[1][2][0] = logits[2][1][0] = math.nan
+    return logits
+
+
+# The drafter is uniform over the first five tokens.
+_SHORT_CHAINS: dict[str, Sample] = {
+    "logits": _chain_logits,
+    "keys": lambda: [[5, 6]],
+    "draft_ids": lambda: [[row % 5, row % 6 - 1, row % 4] for row in range(_CHAINS)],
+    "draft_logits": lambda: [[[0.0] * 5] * 3] * _CHAINS,
+    "draft_peak": lambda: [[0.0] * 3] * _CHAINS,
+    "draft_confidence": lambda: [[0.2] * 3] * _CHAINS,
+}
+_BY_ROW: dict[str, Sample] = {"temperature": lambda: [0.8, 1, 1.5, 0]}
+
+SETTLE_BLOCKS = replace(
+    SETTLE_DRAFTS,
+    name="settle_blocks",
+    # A row that draws has -1 after its last token. `notes` is the kernel's own working space.
+    outputs=(
+        *SETTLE_DRAFTS.outputs,
+        Output("notes", mx.float32, POSITION, lambda _, given: 5 + given.vocab // GpuSize.TILE),
+    ),
+    work=replace(SETTLE_DRAFTS.work, phases=2),
+    probes=(
+        *(
+            Probe(
+                Redrawing(6, 1, 0, attempts=attempts, draft_vocab=5, draft_temperature=1),
+                [*_SHORT_CHAINS],
+                _SHORT_CHAINS,
+            )
+            for attempts in (0, 32)
+        ),
+        *(replace(x, samples={**x.samples, **_BY_ROW}) for x in SETTLE_DRAFTS.probes[:2]),
+        *_WITHOUT_DRAFTS,
+    ),
+    observe=lambda given, found: _explores(given, found)._replace(notes=mx.array(0)),
 )
 
 
@@ -108,7 +166,7 @@ def _settled_ids() -> list[list[int]]:
 
 DRAFT_LENGTHS = Kernel(
     "draft_lengths",
-    Selection,
+    Trimming,
     inputs=(
         replace(TOKEN_IDS, sample=_settled_ids, exact=True),
         Operand(
@@ -120,8 +178,13 @@ DRAFT_LENGTHS = Kernel(
             length=lambda given, _: given.token_ids.shape[1] - 1,
         ),
         STOP_IDS,
+        Operand("max_length", mx.int32, RUN, lambda: [99, 5, 0, 99, -1, 99, 1, 99], optional=True),
     ),
     outputs=(Output("lengths", mx.int32, ROW),),
     work=LIGHT_ROWS,
-    probes=(Probe(Selection()), Probe(Selection(), ["draft_ids", "stop_ids"])),
+    probes=(
+        Probe(Trimming(1)),
+        Probe(Trimming(999), ["draft_ids", "stop_ids"]),
+        Probe(Trimming(), ["draft_ids", "max_length"]),
+    ),
 )

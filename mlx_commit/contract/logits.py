@@ -2,6 +2,9 @@
 
 Edits to single tokens become masks and a short table of adjustments. Filters become a cutoff for
 each position: the lowest logit that is kept, or NaN where a row's own filter is out of range.
+
+The softcap comes before the adjustments. So where the table lists any token, a kernel caps the
+logits as it reads them, and its peaks and cutoffs are capped values. Elsewhere they are raw.
 """
 
 import math
@@ -45,6 +48,7 @@ POSITION, ROW, RUN, SHARED = Extent
 # Twice the documented errors, since the fallback has them too.
 PROBABILITY_TOLERANCE = 4e-5
 LOG_TOLERANCE = 4e-4
+LOGIT_TOLERANCE = 2e-5  # of one that has been through a softcap
 _LEAST_LIKELY_DRAW = 1e-9
 
 
@@ -57,11 +61,28 @@ def _mask_words(_: Operands, settings: Edits) -> int:
 
 
 def _adjusted_count(operands: Operands, _: object = None) -> int:
-    lists = operands.recent_ids, operands.bias_ids
+    lists = operands.recent_ids, operands.generated_ids, operands.bias_ids
     return max(sum(ids.shape[-1] for ids in lists if ids is not None), 1)
 
 
-_EDIT_LISTS = "suppress_ids", "recent_ids", "bias_ids", "biases"
+def _adjustments_by_token(_: Operands, found: Results) -> Results:
+    """Backends lay their tables out in different ways."""
+    ids, end = found.adjusted_ids, found.adjusted.shape[1] * Size.MASK_WORD
+    before = mx.pad(ids[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
+    if mx.any(ids < before):
+        raise Mismatch("adjusted_ids is not sorted.")
+    counts = mx.logical_and(ids > before, ids < end)
+    table = mx.where(counts[..., None], found.adjustments.reshape(*ids.shape, -1), 0)
+    blank = mx.zeros((len(ids), end, Size.ADJUSTMENT))
+    dense = blank.at[mx.arange(len(ids))[:, None], counts * ids].add(table)
+    return found._replace(adjusted_ids=ids[:, 0], adjustments=dense)
+
+
+_EDIT_LISTS = "suppress_ids", "recent_ids", "generated_ids", "bias_ids", "biases"
+_LONG_LISTS: dict[str, Sample] = {
+    "suppress_ids": lambda: [[2**14], [9000]],
+    "recent_ids": lambda: [[*range(2100), 2**14, 5, 2**14], [-1] * 2103],
+}
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 
 MARK_TOKENS = Kernel(
@@ -70,6 +91,7 @@ MARK_TOKENS = Kernel(
     inputs=(
         _by_row("suppress_ids", mx.int32, lambda: id_lists(0, 300, rows=1), exact=False),
         _by_row("recent_ids", mx.int32, lambda: id_lists(1, 300), exact=False),
+        _by_row("generated_ids", mx.int32, lambda: id_lists(3, 40), exact=False),
         _by_row("bias_ids", mx.int32, lambda: id_lists(2, 9), exact=False),
         replace(
             _by_row("biases", mx.float32, lambda: [[n / 4 - 1 for n in range(9)]]),
@@ -82,8 +104,9 @@ MARK_TOKENS = Kernel(
     outputs=(
         Output("suppressed", mx.uint32, ROW, _mask_words),
         Output("adjusted", mx.uint32, ROW, _mask_words),
-        # Every recent or biased id, sorted, with the last token in place of padding. Each has the
-        # whole adjustment of its token, and a NaN bias if the row's penalties are out of range.
+        # The ids that have a bias or a penalty that is on, sorted, and then INT32_MAX. An id may
+        # recur, and only its first entry counts. A row whose penalties are out of range lists
+        # token 0, with a bias of NaN.
         Output("adjusted_ids", mx.int32, ROW, _adjusted_count),
         Output(
             "adjustments",
@@ -96,8 +119,10 @@ MARK_TOKENS = Kernel(
     probes=(
         Probe(Edits(VOCAB, 1.25, 0.5, 0.125), _EDIT_LISTS),
         Probe(Edits(VOCAB), ["recent_ids", *_PENALTIES]),
-        Probe(Edits(2**14 + 1, 1), ["suppress_ids"], {"suppress_ids": lambda: [[2**14], [9000]]}),
+        Probe(Edits(VOCAB, 1), ["suppress_ids"]),
+        Probe(Edits(2**14 + 1, 1, 0, 0.5), [*_LONG_LISTS], _LONG_LISTS),
     ),
+    observe=_adjustments_by_token,
     differentiable=True,
 )
 
@@ -118,6 +143,7 @@ FILTERED = (
     Operand("cutoff", mx.float32, POSITION, lambda: in_pairs(_CUTOFFS), optional=True, exact=True),
 )
 EVERY_EDIT = tuple(operand.name for operand in EDITED if operand.optional)
+_TABLE = "adjusted", "adjusted_ids", "adjustments"
 EVERY_OPTION = (*EVERY_EDIT, "cutoff")
 
 
@@ -139,7 +165,7 @@ def odd_probes(plain: Scaling, **samples: Sample) -> tuple[Probe, ...]:
     given = "temperature", "min_p", *samples
     return (
         Probe(capped, [*given, "suppressed"], usual, strided=True),
-        Probe(plain, [*given, "adjusted", "adjusted_ids", "adjustments"], usual),
+        Probe(plain, [*given, *_TABLE], usual),
     )
 
 
@@ -175,6 +201,13 @@ _BY_TILES = Work(Unit.POSITION, Threads.SIMDGROUP_PER_TWO_TILES, grain=0)
 
 SUMMARIZE_TILES = Kernel("summarize_tiles", Scaling, FILTERED, (_NEW_SUMMARIES,), _BY_TILES)
 
+# The same, and from the same read, the summaries of the model's own distribution.
+SUMMARIZE_TWICE = replace(
+    SUMMARIZE_TILES,
+    name="summarize_twice",
+    outputs=(_NEW_SUMMARIES, replace(_NEW_SUMMARIES, name="new_own", feeds="own_summaries")),
+)
+
 # Applies min_p, and reads again only the tiles that reach its cutoff.
 CUT_TILES = Kernel(
     "cut_tiles",
@@ -208,8 +241,12 @@ def _summarizing(operands: Operands, settings: Scaling) -> list[Kernel]:
 
 
 def _searching(operands: Operands, settings: Filters) -> list[Kernel]:
-    """Without top_k, the search reads most tiles, which is too much for one core of a GPU."""
-    has_nucleus = (operands.top_p is not None or settings.top_p < 1) and not settings.top_k
+    """Without top_k, the search reads most tiles, which is too much for one core of a GPU.
+
+    Filters by row belong to a server, whose launches must not change with its batch.
+    """
+    by_row = operands.top_k is not None or operands.top_p is not None
+    has_nucleus = settings.top_p < 1 and not settings.top_k and not by_row
     is_small = math.prod(operands.logits.shape[:-1]) < _FEWEST_POSITIONS_THAT_FILL_A_GPU
     if not (has_nucleus and is_small and _tiles(operands) >= GpuSize.PARTS):
         return [SUMMARIZE_TILES]
@@ -236,7 +273,6 @@ def _tokens_kept(operands: Operands, found: Results) -> Results:
 
 
 _EARLY_EDITS: dict[str, Sample] = {
-    "top_k": lambda: [0, 3],
     "suppressed": lambda: [token_mask([6], LONG_VOCAB)],
     "adjusted": lambda: [token_mask([5], LONG_VOCAB)],
     "adjusted_ids": lambda: [[5]],
@@ -268,7 +304,8 @@ FIND_CUTOFF = Kernel(
         *odd_probes(
             Filters(VOCAB, 1, 0, top_k=20), top_p=lambda: [0.7, 0.7, 0.7, 0.7, 1, 1, 0.7, 1.5]
         ),
-        long_probe(Filters(LONG_VOCAB, 1, 0), top_p=lambda: [1, 0.8]),
+        long_probe(Filters(LONG_VOCAB, 1, 0), top_p=lambda: [1, 0.8], top_k=lambda: [3, 0]),
+        long_probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8), min_p=lambda: [0.2, 2]),
         replace(long_probe(Filters(LONG_VOCAB, 1, 30, top_p=0.7), **_EARLY_EDITS), strided=True),
         Probe(Filters(LONGEST_VOCAB, 1, 0, top_p=0.8), samples={"logits": longest_row}),
         Probe(Filters(LONGEST_VOCAB, 1, 0, top_k=4, top_p=1), samples={"logits": longest_row}),
@@ -304,6 +341,12 @@ def _likely_ids() -> list[Any]:
     return in_pairs([vocabulary().likely[row][row] for row in range(ROWS)])
 
 
+def _past_the_softcap() -> list[Any]:
+    """Logits that a softcap of 30 rounds to one value."""
+    high = {1100: 352, 1132: 400, 1164: 400, 2000: 400, 2100: 384}
+    return [[high.get(token, 0.0) for token in range(VOCAB)]] * ROWS
+
+
 def two_keys() -> list[Any]:
     return [[8, 0], [8, 1]]
 
@@ -321,14 +364,15 @@ TOKEN_STATS = Kernel(
         Output("greedy_confidence", mx.float32, POSITION, tolerance=PROBABILITY_TOLERANCE),
         Output("entropy", mx.float32, POSITION, tolerance=LOG_TOLERANCE),
         Output("log_normalizer", mx.float32, POSITION, tolerance=LOG_TOLERANCE),
-        Output("peak", mx.float32, POSITION, tolerance=4e-6),  # the highest logit, once edited
+        Output("peak", mx.float32, POSITION, tolerance=LOGIT_TOLERANCE),  # once edited
     ),
-    work=ON_LOGITS,
+    work=replace(ON_LOGITS, scratch=1),
     probes=(
         Probe(Drawing(VOCAB, 1, 0), ["keys"]),
         Probe(Drawing(VOCAB, 1, 30), [*EVERY_OPTION, "keys"]),
         Probe(Drawing(VOCAB, 0.7, 0), [*EVERY_OPTION, "token_ids"]),
         Probe(Drawing(VOCAB, 0, 0, min_p=0.2)),
+        Probe(Drawing(VOCAB, 0, 30), _TABLE, {"logits": _past_the_softcap}),
         *odd_probes(Drawing(VOCAB, 1, 0), keys=two_keys),
         long_probe(Drawing(LONG_VOCAB, 1, 0), keys=two_keys),
     ),

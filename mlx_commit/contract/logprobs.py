@@ -6,7 +6,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from .logits import EVERY_OPTION, FILTERED, LOG_TOLERANCE, ON_LOGITS, long_probe, odd_probes
+from .logits import (
+    EVERY_OPTION,
+    FILTERED,
+    LOG_TOLERANCE,
+    LOGIT_TOLERANCE,
+    ON_LOGITS,
+    long_probe,
+    odd_probes,
+)
 from .samples import (
     EARLY_TOKENS,
     LATE_TOKENS,
@@ -49,7 +57,7 @@ TOP_TOKENS = Kernel(
         Output("ids", mx.int32, POSITION, _count),
         Output("logprobs", mx.float32, POSITION, _count, LOG_TOLERANCE),
         # Once edited. An unusable position has its peak throughout.
-        Output("leading_logits", mx.float32, POSITION, _count, 4e-6),
+        Output("leading_logits", mx.float32, POSITION, _count, LOGIT_TOLERANCE),
     ),
     work=replace(ON_LOGITS, threads=Threads.THREADGROUP, scratch=1),
     probes=(

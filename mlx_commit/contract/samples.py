@@ -6,7 +6,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from .settings import Size
+from .settings import INT32_MAX, Size
 
 ROWS = 8
 CANVAS = 300  # more than a threadgroup
@@ -68,7 +68,7 @@ def vocabulary() -> SimpleNamespace:
     """Rows with a few likely tokens all over the vocabulary, one with a tie and one with a NaN.
 
     In each, one likely token is suppressed and another not allowed. The first is adjusted too, as
-    are two more.
+    are two more and one past the vocabulary, except in the last row but one.
     """
     rng = random.Random(1)
     logits = [[rng.uniform(-14, -4) for _ in range(VOCAB)] for _ in range(ROWS)]
@@ -79,7 +79,8 @@ def vocabulary() -> SimpleNamespace:
         row[tokens[1]] = -math.inf
     logits[1][likely[1][5]] = logits[1][likely[1][6]] = 9.5
     logits[5][VOCAB // 2] = math.nan
-    adjusted = [sorted([*tokens[2:5], tokens[3] ^ 1]) for tokens in likely]
+    adjusted = [sorted([*tokens[2:5], tokens[3] ^ 1, VOCAB + 2]) for tokens in likely]
+    adjusted[-2] = []
     return SimpleNamespace(
         logits=logits,
         likely=likely,
@@ -87,8 +88,8 @@ def vocabulary() -> SimpleNamespace:
         # A word short, which bars the last tokens.
         allowed=[[word ^ 0xFFFFFFFF for word in token_mask(tokens[7:8])[:-1]] for tokens in likely],
         adjusted=[token_mask(tokens) for tokens in adjusted],
-        adjusted_ids=adjusted,
-        adjustments=[[0.5, 1.25, 0.0, -1.0, 1.0, 0.25, 0.0, 0.875, 1.5, 0.25, 1.125, 0.5]] * ROWS,
+        adjusted_ids=[tokens or [INT32_MAX] * 5 for tokens in adjusted],
+        adjustments=[[0.5, 1.25, 0, -1, 1, 0.25, 0, 0.875, 1.5, 0.25, 1.125, 0.5, 99, 1, 0]] * ROWS,
         keys=[[rng.getrandbits(32), row] for row in range(ROWS // 2)],
     )
 

@@ -108,6 +108,7 @@ class Work:
         grain: The elements of that array which repay waking a CPU thread: about 100 microseconds.
         scratch: The bytes that a CPU thread needs for each column.
         shares: The pieces that a CPU thread's work is cut into, so that none holds up the rest.
+        phases: How often a CPU runs the kernel, each time after all units have finished the last.
         overwrites: On a CPU, the output takes the first operand's memory if nothing else uses it.
         suits_gpu: Whether a GPU takes this many units of this width. If not, pure MLX serves.
         stages: Gives the kernels that a GPU runs first, on the operands of the same names.
@@ -120,6 +121,7 @@ class Work:
     across: str | None = None
     scratch: int = 0
     shares: int = 16
+    phases: int = 1
     overwrites: bool = False
     suits_gpu: Callable[[int, int], bool] = lambda units, width: True
     stages: Callable[[Operands, Any], Sequence["Kernel"]] = lambda operands, settings: ()

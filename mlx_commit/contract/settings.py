@@ -114,13 +114,25 @@ class Leaders(Scaling):
     _fields_ = (("count", c_int32),)
 
 
+class Reporting(Leaders):
+    _fields_ = (("processed", c_int32),)  # describe the edited distribution, not the model's own
+
+
 class Picking(Scaling):
     _fields_ = (("resolution", c_int32),)
 
 
 class Redrawing(Scaling):
-    # How many draws from the target are tried, before a whole pass works out its excess.
-    _fields_ = (("attempts", c_int32),)
+    _fields_ = (
+        # How many draws from the target are tried, before a whole pass works out its excess.
+        ("attempts", c_int32),
+        ("draft_vocab", c_int32),
+        ("draft_temperature", c_float),  # At 0 the drafts are certain.
+    )
+
+
+class Trimming(Structure):
+    _fields_ = (("max_length", c_int32),)
 
 
 class Cap(Structure):

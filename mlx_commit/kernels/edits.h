@@ -7,8 +7,14 @@ struct TokenEdits {
   Optional<uint> suppressed;
   Optional<uint> adjusted;
   Optional<int> adjusted_ids;
-  const MC_IN_DEVICE float* adjustments;
+  Optional<float> adjustments;
 };
+
+MC_FUNCTION TokenEdits later(TokenEdits edits, int steps) {
+  return TokenEdits{later(edits.allowed, steps), later(edits.suppressed, steps),
+                    later(edits.adjusted, steps), later(edits.adjusted_ids, steps),
+                    later(edits.adjustments, steps)};
+}
 
 // The bits of `token` and of those after it in its word. Past the mask's end they are 0.
 MC_FUNCTION uint bits_from(Optional<uint> mask, int token) {
@@ -31,7 +37,7 @@ MC_FUNCTION float adjusted_logit(TokenEdits edits, int token, float logit) {
     low = is_before ? middle + 1 : low;
     high = is_before ? high : middle;
   }
-  const MC_IN_DEVICE float* adjustment = edits.adjustments + Long(low) * kAdjustment;
+  const MC_IN_DEVICE float* adjustment = edits.adjustments.values + Long(low) * kAdjustment;
   const float biased = logit + adjustment[0];
   const float penalty = adjustment[1];
   // Fused by hand, so that every kernel that reads this logit gets the same bits.

@@ -58,6 +58,18 @@ MC_FUNCTION Optional<T> optional(const MC_IN_DEVICE T* data, Binding binding, in
   return Optional<T>{entry(data, binding, row), binding.run != 0, binding.length, binding.run};
 }
 
+template <typename T>
+MC_FUNCTION Optional<T> absent(Optional<T> operand) {
+  return Optional<T>{operand.values, false, 0, 0};
+}
+
+// The entry of a later position of the same batch row.
+template <typename T>
+MC_FUNCTION Optional<T> later(Optional<T> operand, int steps) {
+  operand.values += operand.run == 1 ? Long(steps) * operand.length : 0;
+  return operand;
+}
+
 // An absent mask is set everywhere.
 template <typename T>
 MC_FUNCTION bool is_set(Optional<T> mask, int i) {

@@ -19,11 +19,34 @@ struct Row {
   int vocab;
   TokenEdits edits;
   float cutoff;
+  // At most one is not 0: the softcap that comes as logits are read, or as they are weighed.
+  float first_cap;
+  float softcap;
 };
 
 template <typename T>
-MC_FUNCTION Row<T> row_of(Strided<T> logits, int vocab, TokenEdits edits, float cutoff) {
-  return Row<T>{logits.values, logits.step, vocab, edits, cutoff};
+MC_FUNCTION Row<T> row_of(Strided<T> logits, int vocab, TokenEdits edits, float cutoff,
+                          float softcap) {
+  if (edits.adjusted.given && edits.adjusted_ids.values[0] < kLargestInt) {
+    return Row<T>{logits.values, logits.step, vocab, edits, cutoff, softcap, 0};
+  }
+  edits.adjusted = absent(edits.adjusted);
+  return Row<T>{logits.values, logits.step, vocab, edits, cutoff, 0, softcap};
+}
+
+// The model's own logits, under the softcap alone.
+template <typename T>
+MC_FUNCTION Row<T> unedited(Row<T> row) {
+  row.edits.allowed = absent(row.edits.allowed);
+  row.edits.suppressed = absent(row.edits.suppressed);
+  row.edits.adjusted = absent(row.edits.adjusted);
+  const float softcap = row.first_cap + row.softcap;
+  return Row<T>{row.logits, row.step, row.vocab, row.edits, -infinity(), 0, softcap};
+}
+
+MC_FUNCTION float capped(float x, float softcap) {
+  const float level = precise_tanh(within(x / softcap, -20.0f, 20.0f));
+  return x == -infinity() ? x : softcap * level;
 }
 
 // The token that is a lane's ith, of those from `start`.
@@ -57,8 +80,11 @@ MC_FUNCTION void unpack(const MC_IN_DEVICE Bfloat*, uint word, MC_IN_THREAD floa
 
 template <typename T>
 MC_FUNCTION float edited_logit(Row<T> row, int token) {
-  const float x =
-      barred_from(row.edits, token) & 1 ? -infinity() : float(row.logits[token * row.step]);
+  const bool is_barred = token >= row.vocab || barred_from(row.edits, token) & 1;
+  float x = is_barred ? -infinity() : float(row.logits[token * row.step]);
+  if (row.first_cap != 0) {
+    x = capped(x, row.first_cap);
+  }
   return bits_from(row.edits.adjusted, token) & 1 ? adjusted_logit(row.edits, token, x) : x;
 }
 
@@ -70,6 +96,12 @@ MC_FUNCTION void apply_edits(Row<T> row, int start, int lane, MC_IN_THREAD float
   for (int i = 0; i < kPerLane; i += kChunk) {
     barred |= (barred_from(row.edits, token_at(start, lane, i)) & 0xffu) << i;
     adjusted |= (bits_from(row.edits.adjusted, token_at(start, lane, i)) & 0xffu) << i;
+  }
+  if (row.first_cap != 0) {
+    MC_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      x[i] = capped(x[i], row.first_cap);
+    }
   }
   if (barred) {
     MC_UNROLL

@@ -46,6 +46,12 @@ MC_FUNCTION int rounded_up(float x) {
   return int(x) + (float(int(x)) < x ? 1 : 0);
 }
 
+MC_FUNCTION int count_bits(uint word) {
+  word -= word >> 1 & 0x55555555u;
+  word = (word & 0x33333333u) + (word >> 2 & 0x33333333u);
+  return int(((word + (word >> 4)) & 0x0f0f0f0fu) * 0x01010101u >> 24);
+}
+
 // A length or counter of any integer type.
 template <typename T>
 MC_FUNCTION Long as_count(T value) {

@@ -11,7 +11,7 @@ struct Summary {
 
 // A simdgroup holds a tile in registers, finds its peak, and then spends one exp2 on each logit.
 template <typename R>
-MC_FUNCTION Summary summarize(R row, int tile, int lane, float temperature, float softcap) {
+MC_FUNCTION Summary summarize(R row, int tile, int lane, float temperature) {
   float x[kPerLane];
   load_logits(row, tile * kTile, lane, x);
   float peak = -infinity();
@@ -21,7 +21,7 @@ MC_FUNCTION Summary summarize(R row, int tile, int lane, float temperature, floa
   }
   peak = lanes_max(peak);
 
-  to_gaps(curve_from(peak, temperature, softcap), x);
+  to_gaps(curve_from(peak, temperature, row.softcap), x);
   float mass = 0;
   float moment = 0;
   MC_UNROLL
@@ -90,6 +90,12 @@ MC_FUNCTION Softmax merge_tiles(Tiles tiles, int lane, float temperature, float 
                  moment, usable, has_nan};
 }
 
+// A cutoff of NaN makes the position unusable, as a temperature of NaN does.
+template <typename R>
+MC_FUNCTION Softmax softmax_of(R row, Tiles tiles, int lane, float temperature) {
+  return merge_tiles(tiles, lane, is_nan(row.cutoff) ? row.cutoff : temperature, row.softcap);
+}
+
 MC_FUNCTION float reported_peak(Softmax softmax) {
   return softmax.has_nan ? not_a_number() : softmax.peak;
 }
@@ -108,10 +114,12 @@ MC_FUNCTION float logprob_of(Softmax softmax, float x) {
   return softmax.usable ? (x == -infinity() ? x : gap) - precise_log(softmax.mass) : not_a_number();
 }
 
+// With a peak of NaN, this and the next look for a NaN, as argmax does.
 MC_FUNCTION int first_tile_with(Tiles tiles, int lane, float peak) {
   int first = tiles.count - 1;
   for (int tile = lane; tile < first; tile += kLanes) {
-    first = tiles.summaries[tile].peak == peak ? tile : first;
+    const Summary summary = tiles.summaries[tile];
+    first = (is_nan(peak) ? is_nan(summary.mass) : summary.peak == peak) ? tile : first;
   }
   return lanes_min(first);
 }
@@ -121,17 +129,41 @@ MC_FUNCTION int first_token_with(const MC_IN_THREAD float* x, int start, int lan
   int first = kTile;
   MC_UNROLL
   for (int i = kPerLane - 1; i >= 0; --i) {
-    first = x[i] == logit ? token_at(0, 0, i) : first;
+    first = x[i] == logit || is_nan(x[i]) ? token_at(0, 0, i) : first;
   }
   return lanes_min(token_at(start, lane, 0) + first);
 }
 
+// Of the logits that the softcap has made equal to the peak, the highest.
 template <typename R>
-MC_FUNCTION int greedy_token(R row, Tiles tiles, float peak, int lane) {
-  const int start = first_tile_with(tiles, lane, peak) * kTile;
+MC_FUNCTION int highest_before_cap(R row, Tiles tiles, float peak, int first, int lane) {
+  int best = row.vocab - 1;
+  float highest = -infinity();
+  MC_NO_UNROLL
+  for (int tile = first; tile < tiles.count; ++tile) {
+    const int end = tiles.summaries[tile].peak == peak ? at_most((tile + 1) * kTile, row.vocab) : 0;
+    MC_NO_UNROLL
+    for (int token = tile * kTile + lane; token < end; token += kLanes) {
+      const float raw = float(row.logits[token * row.step]);
+      if (raw > highest && edited_logit(row, token) == peak) {
+        best = token;
+        highest = raw;
+      }
+    }
+  }
+  return lanes_min(highest == lanes_max(highest) ? best : int(kLargestInt));
+}
+
+template <typename R>
+MC_FUNCTION int greedy_token(R row, Tiles tiles, Softmax softmax, int lane) {
+  const float peak = reported_peak(softmax);
+  const int first = first_tile_with(tiles, lane, peak);
+  if (row.first_cap != 0 && softmax.usable) {
+    return highest_before_cap(row, tiles, peak, first, lane);
+  }
+  const int start = first * kTile;
   float x[kPerLane];
   load_logits(row, start, lane, x);
-  // In a row of NaNs no token has the peak.
   return at_most(first_token_with(x, start, lane, peak), row.vocab - 1);
 }
 

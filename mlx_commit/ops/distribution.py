@@ -7,7 +7,6 @@ from typing import Any, Self
 import mlx.core as mx
 
 from ..backends.dispatch import dispatch
-from ..backends.fallback.edits import edited as dense_edits
 from ..backends.streams import StreamOrDevice
 from ..contract.logits import FIND_CUTOFF, MARK_TOKENS
 from ..contract.logprobs import TOP_TOKENS
@@ -66,6 +65,11 @@ class Distribution:
         """Whether a filter or a penalty may have an effect."""
         return name in self.arrays or self.numbers[name] != OFF[name]
 
+    @property
+    def adjusts(self) -> bool:
+        """Whether it has a bias or a penalty."""
+        return not _ADJUSTING.isdisjoint(self.arrays)
+
     def changed(self, **values: Any) -> Self:
         """A copy with these numbers and arrays. None takes an array away."""
         numbers, arrays = self.numbers.copy(), self.arrays.copy()
@@ -86,30 +90,12 @@ class Distribution:
     def edited(self) -> Self:
         """With the masks and adjustments that the lists of ids stand for."""
         names = ["suppressed"] if "suppress_ids" in self.arrays else []
-        if not _ADJUSTING.isdisjoint(self.arrays):
+        if self.adjusts:
             names += _ADJUSTMENTS
         if not names or not self.logits.size:
             return self
-        if "generated_ids" in self.arrays:
-            return self._edited_apart()
         marks = self.launch(MARK_TOKENS)
         return self.changed(**{name: getattr(marks, name) for name in names})
-
-    def _edited_apart(self) -> Self:
-        """The repetition penalty densely, and then the other two on their own list."""
-        first = self.changed(generated_ids=None, presence_penalty=0.0, frequency_penalty=0.0)
-        arrays = first.edited().arrays
-        logits = dense_edits(
-            TOP_TOKENS.Operands._make(map(arrays.get, TOP_TOKENS.Operands._fields))
-        )
-        return self.changed(
-            logits=logits.reshape(self.logits.shape),
-            recent_ids=self["generated_ids"],
-            generated_ids=None,
-            bias_ids=None,
-            biases=None,
-            repetition_penalty=1.0,
-        ).edited()
 
     def cut(self) -> Self:
         """With the cutoff of the filters. The edits come first."""

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, Unpack
 
 import mlx.core as mx
 
-from ..backends.dispatch import dispatch
-from ..backends.streams import StreamOrDevice, on_stream
-from ..contract.drafts import DRAFT_LENGTHS, SETTLE_DRAFTS
+from ..backends.streams import StreamOrDevice
+from ..contract.drafts import DRAFT_LENGTHS, SETTLE_BLOCKS, SETTLE_DRAFTS
 from ..contract.logits import TOKEN_STATS
-from ..contract.settings import LOGIT_TYPES, Selection
+from ..contract.settings import INT32_MAX, LOGIT_TYPES
 from .arguments import all_integers, by_row, describe, integer, require_shape, stop_ids_by_row
 from .distribution import Distribution
 from .drawing import checked_keys
@@ -18,7 +17,7 @@ from .options import Number, Options, checked_temperature, lists_options
 # An attempt reads one tile. All of them fail at about one position in a hundred, at worst.
 _ATTEMPTS = 32
 _OP = "verify_drafts"
-_METHODS = "token", "block"
+_METHODS = {"token": SETTLE_DRAFTS, "block": SETTLE_BLOCKS}
 
 
 class VerifiedDrafts(NamedTuple):
@@ -52,9 +51,14 @@ def verify_drafts(
     Args:
         target_logits: ``[batch, n + 1, vocab]``.
         draft_ids: ``[batch, n]``. An id of -1 ends that row's drafts.
-        draft_logits: ``[batch, n, vocab]``, from which the drafts were drawn under these options.
-            Without them, a draft counts as certain.
-        key: As in :func:`token_stats`. It must not be the key that drew the drafts.
+        draft_logits: ``[batch, n, draft vocab]``, from which the drafts were drawn under these
+            options. A token that one vocabulary lacks has probability 0 there. Without them, a
+            draft counts as certain.
+        method: "token" judges one draft at a time, as above. "block" judges whole prefixes (Sun
+            and others, 2024). It is exact too, and on average keeps at least as many.
+        key: As in :func:`token_stats`. It may be the key that drew the drafts.
+        draft_temperature: That of the drafts, if it was not ``temperature``. 0 is greedy.
+        max_length: The most tokens that a row may commit.
         stop_token_ids: A list for all rows, or an array ``[batch, n]`` padded with -1.
         options: See :class:`Options`. They apply to both models' logits.
     """
@@ -68,13 +72,13 @@ def verify_drafts(
             f"not {describe(target_logits)}."
         )
     target = Distribution.of(_OP, target_logits, options, stream)
-    batch, positions, vocab = target_logits.shape
+    batch, positions, _ = target_logits.shape
     require_shape(_OP, "draft_ids", draft_ids, (batch, positions - 1))
     if draft_ids.size and not all_integers(draft_ids):
         raise ValueError(f"[{_OP}] draft_ids must be integers, not {draft_ids.dtype}.")
     if draft_logits is not None:
         _check_draft_logits(draft_logits, draft_ids.shape)
-    if method not in _METHODS:
+    if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f'[{_OP}] method must be "token" or "block", not {method!r}.')
     if draft_temperature is not None:
         name = "draft_temperature"
@@ -86,19 +90,12 @@ def verify_drafts(
     stop_ids = stop_ids_by_row(_OP, stop_token_ids, batch, stream)
     keys = checked_keys(_OP, target, key)
 
-    edited, drafter = target.edited(), None
-    if draft_ids.size and draft_logits is not None and keys is not None:
-        drafter = _for_drafts(target, edited).changed(logits=draft_logits)
-        if draft_temperature is not None or draft_logits.shape[-1] != vocab:
-            drafter = None
+    if not draft_ids.size or draft_logits is None or keys is None:
+        target, drafter = target.filtered(), None
+    else:
+        target, drafter = _both(target, draft_logits, draft_temperature, options.get("top_k"))
     return verified(
-        edited.cut(),
-        draft_ids,
-        drafter and drafter.cut(),
-        keys,
-        method=method,
-        stop_ids=stop_ids,
-        max_length=max_length,
+        target, draft_ids, drafter, keys, method=method, stop_ids=stop_ids, max_length=max_length
     )
 
 
@@ -116,22 +113,29 @@ def verified(
 
     Each has its own logits, temperature and cutoff. They must share their edits and softcap.
     """
-    drafts, described = draft_ids if draft_ids.size else None, {}
+    drafts = draft_ids if draft_ids.size else None
+    target = target.changed(draft_vocab=0, draft_temperature=0.0, max_length=INT32_MAX)
+    described: dict[str, Any] = {}
     if drafter is not None:
         found = drafter.launch(TOKEN_STATS)
         described = {
             "draft_logits": drafter.logits,
+            "draft_vocab": drafter.logits.shape[-1],
+            "draft_temperature": drafter["temperature"],
             "draft_peak": found.peak,
             "draft_confidence": found.greedy_confidence,
             "draft_cutoff": drafter["cutoff"],
         }
     token_ids = target.launch(
-        SETTLE_DRAFTS, keys=keys, draft_ids=drafts, attempts=_ATTEMPTS, **described
+        _METHODS[method], keys=keys, draft_ids=drafts, attempts=_ATTEMPTS, **described
     ).token_ids
-    operands = DRAFT_LENGTHS.Operands(token_ids=token_ids, draft_ids=drafts, stop_ids=stop_ids)
-    lengths = dispatch(DRAFT_LENGTHS, operands, Selection(), target.stream).lengths
-    if max_length is not None:
-        lengths = mx.clip(mx.array(max_length), 0, lengths, stream=target.stream).astype(mx.int32)
+    lengths = target.launch(
+        DRAFT_LENGTHS,
+        token_ids=token_ids,
+        draft_ids=drafts,
+        stop_ids=stop_ids,
+        max_length=INT32_MAX if max_length is None else max_length,
+    ).lengths
     return VerifiedDrafts(token_ids, lengths)
 
 
@@ -145,11 +149,25 @@ def _check_draft_logits(logits: Any, shape: tuple[int, ...]) -> None:
         raise ValueError(f"[{_OP}] draft_logits must be floats, not {logits.dtype}.")
 
 
-def _for_drafts(target: Distribution, edited: Distribution) -> Distribution:
-    """The edits of all but the target's last position."""
-    by_position = [name for name, x in target.arrays.items() if x.ndim > 2 and name != "logits"]
-    if not by_position:
-        return edited
-    with on_stream(target.stream):
-        shorter = {name: target[name][:, :-1] for name in by_position}
-    return target.changed(**shorter).edited()
+def _both(
+    target: Distribution, logits: mx.array, temperature: Number | None, top_k: Any
+) -> tuple[Distribution, Distribution | None]:
+    """The target and the drafter, ready for `verified`. A greedy drafter needs no description."""
+    if not isinstance(temperature, mx.array) and temperature == 0:
+        return target.filtered(), None
+    vocab, draft_vocab = target["vocab"], logits.shape[-1]
+    # The edits cover both vocabularies, so that the same ones serve both.
+    wide = target.changed(vocab=max(vocab, draft_vocab))
+    edited = drafter = wide.edited()
+    if by_position := [name for name, x in wide.arrays.items() if x.ndim > 2 and name != "logits"]:
+        shorter = {
+            name: mx.split(wide[name], [logits.shape[1]], 1, stream=wide.stream)[0]
+            for name in by_position
+        }
+        drafter = wide.changed(**shorter).edited()
+    drafter = drafter.changed(logits=logits, vocab=draft_vocab)
+    if temperature is not None:
+        drafter = drafter.changed(temperature=temperature)
+    if top_k is not None and not isinstance(top_k, mx.array):
+        drafter = drafter.changed(top_k=int(top_k) if top_k < draft_vocab else 0)
+    return edited.changed(vocab=vocab).cut(), drafter.cut()

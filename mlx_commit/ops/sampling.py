@@ -6,8 +6,8 @@ from typing import NamedTuple, Unpack
 import mlx.core as mx
 
 from ..backends.streams import StreamOrDevice
-from ..contract.logits import TOKEN_STATS
-from ..contract.logprobs import TOKEN_LOGPROBS
+from ..contract.sampling import SAMPLE_TOKENS
+from ..contract.settings import Size
 from .arguments import integer
 from .distribution import Distribution, shaped_like
 from .drawing import checked_keys
@@ -57,15 +57,17 @@ def sampled(
     source: Distribution, keys: mx.array | None, top: int = 0, processed: bool = False
 ) -> SampledTokens:
     """`sample_tokens` of a distribution whose edits and cutoff are prepared."""
-    stream, softcap = source.stream, {"softcap": source["softcap"] or None}
-    shown = source if processed else Distribution.of(_OP, source.logits, softcap, stream)
-    drawn = source.launch(TOKEN_STATS, keys=keys)
-    failed = mx.expand_dims(mx.isnan(drawn.entropy, stream=stream), -1, stream=stream)
-    ids = mx.expand_dims(drawn.sampled_ids, -1, stream=stream)
-    logprobs, best = shown.launch(TOKEN_LOGPROBS, token_ids=ids).logprobs, shown.leaders(top)
-    return SampledTokens(
-        mx.where(failed, -1, ids, stream=stream).squeeze(-1, stream=stream),
-        mx.where(failed, math.nan, logprobs, stream=stream).squeeze(-1, stream=stream),
-        mx.where(failed, -1, best.ids, stream=stream),
-        mx.where(failed, math.nan, best.logprobs, stream=stream),
-    )
+    # The kernel lists at least one token. However many are wanted, it is what draws.
+    count = top if 0 < top <= Size.MOST_TOP_TOKENS else 1
+    found = source.launch(SAMPLE_TOKENS, keys=keys, count=count, processed=bool(processed))
+    ids, logprobs, stream = found.ids, found.logprobs, source.stream
+    if not top:
+        shape = (*ids.shape[:-1], 0)
+        ids, logprobs = mx.zeros(shape, mx.int32, stream=stream), mx.zeros(shape, stream=stream)
+    elif top > count:
+        softcap = {"softcap": source["softcap"] or None}
+        shown = source if processed else Distribution.of(_OP, source.logits, softcap, stream)
+        best, failed = shown.leaders(top), mx.isnan(logprobs, stream=stream)
+        ids = mx.where(failed, -1, best.ids, stream=stream)
+        logprobs = mx.where(failed, math.nan, best.logprobs, stream=stream)
+    return SampledTokens(found.sampled_ids, found.sampled_logprobs, ids, logprobs)

@@ -11,7 +11,8 @@ from typing import NamedTuple, Self
 import mlx.core as mx
 
 from ..backends.fallback.by_row import Setting, and_within, per_position, varies
-from ..backends.fallback.scores import capped, min_p_cutoff, scoring_temperature
+from ..backends.fallback.edits import capped
+from ..backends.fallback.scores import min_p_cutoff, scoring_temperature
 from ..backends.fallback.softmax import race_times
 from ..backends.streams import on_stream
 from ..contract.logits import TOKEN_STATS
@@ -48,11 +49,24 @@ class Shard(NamedTuple):
         vocab = source.logits.shape[-1]
         sizes = _gathered(mx.array([vocab]), source.logits, group)
         shard = cls(source, sizes[: group.rank()].sum(), sizes, group)
-        lists = "suppress_ids", "recent_ids", "bias_ids"
+        lists = "suppress_ids", "recent_ids", "generated_ids", "bias_ids"
         local = {name: shard.local(source[name]) for name in lists}
         if (allowed := source["allowed"]) is not None:
             local["allowed"] = _bits_from(allowed, shard.first_id, vocab)
-        return shard._replace(source=source.changed(**local).edited())._cut()
+        source = source.changed(**local)
+        if source["softcap"] and source.adjusts:
+            # A shard that adjusts a token works with capped logits, so all of them must.
+            ids, biases = source["bias_ids"], source["biases"]
+            source = source.changed(
+                bias_ids=_and_zero(mx.array([[0]]) if ids is None else ids),
+                biases=_and_zero(mx.array([[0.0]]) if biases is None else biases),
+            )
+        return shard._replace(source=source.edited())._cut()
+
+    @property
+    def softcap(self) -> float:
+        """The one that the kernels' peaks and cutoffs have yet to go through."""
+        return 0.0 if self.source.adjusts else float(self.source["softcap"])
 
     def local(self, ids: mx.array | None) -> mx.array | None:
         return None if ids is None else ids.astype(mx.int64) - self.first_id
@@ -72,7 +86,7 @@ class Shard(NamedTuple):
         """This shard's part of each position's mass."""
         own = self.source.launch(TOKEN_STATS)
         shards = self.exchange(peak=own.peak.flatten(), confidence=own.greedy_confidence.flatten())
-        temperature, softcap = self.setting("temperature"), self.source["softcap"]
+        temperature, softcap = self.setting("temperature"), self.softcap
         masses = Masses(shards["peak"], shards["confidence"], temperature, softcap)
         return masses.share[:, self.group.rank()].reshape(own.peak.shape)
 
@@ -89,7 +103,7 @@ class Shard(NamedTuple):
 
         best = logits.max(axis=1, keepdims=True)
         temperature = scoring_temperature(self.setting("temperature"))
-        cutoff = min_p_cutoff(min_p, best, temperature, source["softcap"])
+        cutoff = min_p_cutoff(min_p, best, temperature, self.softcap)
         place = mx.clip(mx.array(top_k).astype(mx.int64), 1, count).reshape(-1, 1) - 1
         kth = mx.take_along_axis(mx.sort(logits, axis=1)[:, ::-1], place, axis=1)
         cutoff = mx.maximum(cutoff, mx.where(top_k > 0, kth, -math.inf))
@@ -106,6 +120,10 @@ def _gathered(message: mx.array, earlier: mx.array, group: mx.distributed.Group)
     later = mx.depends(message, earlier)
     assert isinstance(later, mx.array)
     return mx.distributed.all_gather(later, group=group)
+
+
+def _and_zero(lists: mx.array) -> mx.array:
+    return mx.pad(lists, [*[(0, 0)] * (lists.ndim - 1), (0, 1)])
 
 
 def _bits_from(mask: mx.array, first_id: mx.array, count: int) -> mx.array:
@@ -138,12 +156,15 @@ def token_stats(source: Distribution, draw: Draw, group: mx.distributed.Group) -
             "time": time,
         }
         del fields["log_normalizer"]
+        if shard.softcap != source["softcap"]:
+            greedy = mx.stop_gradient(scored.greedy_ids)[..., None]
+            fields["raw_peak"] = mx.take_along_axis(source.logits, greedy, -1).astype(mx.float32)
         shards = shard.exchange(**{name: x.flatten() for name, x in fields.items()})
 
         drawn_at = scored_at = shard.setting("temperature")
         if draw.score_temperature is not None:
             scored_at = per_position(draw.score_temperature, positions)
-        merged = _merge(shards, drawn_at, scored_at, source["softcap"], draw.token_ids)
+        merged = _merge(shards, drawn_at, scored_at, shard.softcap, draw.token_ids)
         return TOKEN_STATS.Results(**{name: x.reshape(shape) for name, x in merged.items()})
 
 
@@ -153,7 +174,7 @@ def top_tokens(source: Distribution, count: int, group: mx.distributed.Group) ->
         own = shard.source.leaders(count)
         fields = own._asdict() | {"ids": own.ids + shard.first_id}
         shards = shard.exchange(**{name: x.reshape(-1, count) for name, x in fields.items()})
-        temperature, softcap = shard.setting("temperature"), source["softcap"]
+        temperature, softcap = shard.setting("temperature"), shard.softcap
         peaks, confidence = shards["leading_logits"][:, 0], mx.exp(shards["logprobs"][:, 0])
         masses = Masses(peaks, confidence, temperature, softcap)
 
@@ -216,7 +237,10 @@ def _merge(
     weight = mx.where(masses.is_empty, 0, masses.peak_weight(score_temperature) * odds)
     confidence = weight / masses.total
 
-    greedy_rank = mx.argmax(shards["peak"], axis=1, keepdims=True)
+    peaks = shards["peak"]
+    if "raw_peak" in shards:  # Of the peaks that a softcap has made equal, the highest wins.
+        peaks = mx.where(mx.equal(peaks, masses.peak), shards["raw_peak"], -math.inf)
+    greedy_rank = mx.argmax(peaks, axis=1, keepdims=True)
     if token_ids is None:
         speed = mx.where(masses.is_empty, 0, masses.peak_weight(draw_temperature) / shards["time"])
         rank = mx.where(draw_temperature > 0, mx.argmax(speed, axis=1, keepdims=True), greedy_rank)

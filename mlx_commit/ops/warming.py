@@ -14,11 +14,12 @@ from .logprobs import token_logprobs, top_tokens
 from .options import Options
 from .policy import CommitPolicy
 from .rules import DraftMatch, Threshold, TopK
+from .sampling import sample_tokens
 from .stats import token_probabilities, token_stats, top_two_margin
 from .step import CommitState, commit_step
 from .tables import Table
 
-_SAMPLING = "token_stats", "top_tokens", "token_logprobs"
+_SAMPLING = "sample_tokens", "token_stats", "top_tokens", "token_logprobs"
 
 
 def warm_up(
@@ -34,7 +35,7 @@ def warm_up(
 
     Args:
         ops: Names of ops, or "rules" for all the acceptance rules. By default, those of a sampler:
-            "token_stats", "top_tokens" and "token_logprobs".
+            "sample_tokens", "token_stats", "top_tokens" and "token_logprobs".
         dtype: The type of the logits.
         id_dtype: The type of the arrays of token ids that will be passed, such as ``recent_ids``.
         table: The table that "expected_embedding" will read.
@@ -58,6 +59,7 @@ def warm_up(
 
     calls: dict[str, Callable[[], Any]] = {
         "token_stats": lambda: [stats(), token_stats(logits, token_ids=ids, stream=stream)],
+        "sample_tokens": lambda: sample_tokens(logits, key=key, stream=stream),
         "top_tokens": lambda: top_tokens(logits, 1, stream=stream),
         "token_logprobs": lambda: token_logprobs(logits, ids, stream=stream),
         "token_probabilities": lambda: [
@@ -66,9 +68,10 @@ def warm_up(
         ],
         "top_two_margin": lambda: top_two_margin(logits, stream=stream),
         "expected_embedding": embeddings,
-        "verify_drafts": lambda: verify_drafts(
-            logits, ids[:, :1], logits[:, :1], key=key, stream=stream
-        ),
+        "verify_drafts": lambda: [
+            verify_drafts(logits, ids[:, :1], logits[:, :1], method=x, key=key, stream=stream)
+            for x in ("token", "block")
+        ],
         "commit_step": lambda: commit_step(
             stats(), CommitState.initial(1, 2), CommitPolicy(), stream=stream
         ),
@@ -81,7 +84,7 @@ def warm_up(
     mx.eval([calls[name]() for name in ops or _SAMPLING])
     # A list from Python is int32, so each kind of list may come in either type.
     lists = [ids.astype(kind) for kind in dict.fromkeys([mx.int32, id_dtype])]
-    for recent, suppressed, biased in product(lists, repeat=3):
-        edits: Options = {"recent_ids": recent, "suppress_ids": suppressed}
-        edits |= {"logit_bias": (biased, ids), "presence_penalty": 1.0, "top_k": 1}
+    for recent, generated, suppressed, biased in product(lists, repeat=4):
+        edits: Options = {"recent_ids": recent, "generated_ids": generated, "presence_penalty": 1.0}
+        edits |= {"suppress_ids": suppressed, "logit_bias": (biased, ids), "top_k": 1}
         mx.eval(token_stats(logits, key=key, stream=stream, **edits))

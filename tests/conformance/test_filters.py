@@ -67,8 +67,14 @@ def check_cutoff(logits, top_k=None, top_p=None, min_p=None, **options):
     kept = to_numpy(probabilities) > 0
     fewest = with_slack(-1)
     most = with_slack(1) if top_p or min_p else fewest
-    assert not np.flatnonzero(((fewest.probabilities > 1e-30) & ~kept).any(-1)).tolist(), "too few"
-    assert not np.flatnonzero(((most.probabilities == 0) & kept).any(-1)).tolist(), "too many"
+    needed, wanted = fewest.probabilities > 1e-30, most.probabilities > 0
+    if options.get("softcap") and "recent_ids" in options:
+        # The filters then judge capped logits, which float32 rounds.
+        x, rounding = most.logits, 5e-7 * options["softcap"]
+        lowest, least = (np.where(y, x, INF).min(-1, keepdims=True) for y in (needed, wanted))
+        needed, wanted = x > lowest + rounding, x >= least - rounding
+    assert not np.flatnonzero((needed & ~kept).any(-1)).tolist(), "too few"
+    assert not np.flatnonzero((kept & ~wanted).any(-1)).tolist(), "too many"
 
     cutoff = np.where(kept, fewest.logits, INF).min(axis=-1)
     expected = expected_for(logits, cutoff=cutoff, **options)
@@ -237,9 +243,10 @@ def test_order_of_the_filters():
     assert survivors(row, top_k=2, top_p=0.55) == [0]
     assert survivors(row, top_p=0.5, temperature=0.25) == [0]
     assert survivors(row, top_p=0.55, min_p=0.7) == [0, 1]
-    # The penalty acts on the logit before the softcap does.
+    # The softcap acts on the logit before the penalty does.
     options = {"repetition_penalty": 2, "recent_ids": [0], "softcap": 1.0}
-    assert_values(token_probabilities(to_mlx([[8.0, 4.0]] * 8), **options), [[0.5] * 2] * 8, 1e-6)
+    found = token_probabilities(to_mlx([80.0, np.arctanh(0.5)], mx.float32), **options)
+    assert_values(found, [0.5] * 2, 1e-6)
 
 
 def test_the_penalty_lowers_logits_of_either_sign():

@@ -37,6 +37,7 @@ SHARED_OPTIONS = {
     "suppress_ids": [[10], [-1], [0.5], "ab", range(10), mx.ones(2), mx.ones((3, 2), mx.int32)],
     "repetition_penalty": [0, -1, NAN, INF, "2"],
     "recent_ids": [None, [10], [-1], [[1], [2]], mx.ones(2), mx.ones((3, 2), mx.int32)],
+    "generated_ids": [[10], mx.ones(2), mx.ones((3, 2), mx.int32)],
     "top_k": [-1, 2.5, True, "3", mx.ones(2), mx.ones(3, mx.int32)],
     "top_p": [0, -0.1, 1.01, NAN, mx.ones(3), [0.5, 0.5]],
     "min_p": [-0.1, 1.01, NAN, mx.zeros((2, 3))],
@@ -46,7 +47,14 @@ SHARED_OPTIONS = {
         *({10: 1.0}, {"3": 1.0}, {3: NAN}, {3: INF}, {3: "1"}, [1.0], ([3], [1.0])),
         *((mx.ones(2), mx.ones(2)), (mx.array([1]), mx.ones(2)), mx.ones(10)),
     ],
-    "allowed": [[1], mx.ones(10, mx.bool_), np.ones(1), mx.array(1), mx.ones((3, 1), mx.int32)],
+    "allowed": [
+        [1],
+        mx.ones(10, mx.bool_),
+        np.ones(1),
+        mx.array(1),
+        mx.ones((3, 1), mx.int32),
+        mx.ones(10, mx.int32),
+    ],
 }
 STATS_OPTIONS = {
     "key": [0, mx.zeros(2), mx.zeros(3, mx.uint32), mx.zeros((3, 2), mx.uint32), np.zeros(2, "u4")],
@@ -70,6 +78,7 @@ ARGUMENTS = {
     "token_stats": {},
     "token_probabilities": {},
     "top_two_margin": {},
+    "sample_tokens": {},
     "top_tokens": {"n": 2},
     "token_logprobs": {"token_ids": mx.zeros((2, 3), mx.int32)},
     "expected_embedding": {"table": mx.ones((10, 4)), "resolution": 3},
@@ -120,8 +129,12 @@ def test_logits(refused, op):
         (
             "verify_drafts",
             "draft_logits",
-            [LOGITS, mx.zeros((2, 2, 9)), mx.zeros((2, 2, 10), mx.int32)],
+            [LOGITS, mx.zeros((2, 2, 0)), mx.zeros((2, 2, 10), mx.int32)],
         ),
+        ("verify_drafts", "method", ["tree", None, []]),
+        ("verify_drafts", "draft_temperature", [-1, "0", mx.ones(3)]),
+        ("verify_drafts", "max_length", [-1, 2.0, mx.ones(2), mx.ones(3, mx.int32)]),
+        ("sample_tokens", "top", [-1, 2.0, None]),
         ("verify_drafts", "stop_token_ids", ["</s>", mx.zeros((3, 1), mx.int32)]),
     ],
 )

@@ -35,6 +35,7 @@ def distribution(
     suppress_ids=(),
     repetition_penalty=1.0,
     recent_ids=(),
+    generated_ids=None,
     presence_penalty=0.0,
     frequency_penalty=0.0,
     logit_bias=None,
@@ -48,16 +49,27 @@ def distribution(
 ):
     """``logits`` are ``[batch, ..., vocab]``. ``cutoff`` also drops the edited logits below it."""
     penalties = repetition_penalty, presence_penalty, frequency_penalty
-    x = _edited(logits, allowed, suppress_ids, logit_bias or {}, recent_ids, *penalties)
+    histories = recent_ids, recent_ids if generated_ids is None else generated_ids
+    raw = np.array(logits, np.float64)
     with np.errstate(all="ignore"):
-        scores = _scores(x, softcap, temperature)
+        capped = np.where(raw == -np.inf, raw, softcap * np.tanh(raw / softcap)) if softcap else raw
+        x = edited = _edited(
+            capped, allowed, suppress_ids, logit_bias or {}, *histories, *penalties
+        )
+        scores = _scores(x, temperature)
+        if softcap and not (logit_bias or np.size(histories[0]) or np.size(histories[1])):
+            x = np.where(x > -np.inf, raw, x)  # which keeps apart what the cap rounds together
+        greedy = x.argmax(axis=-1)
+        if softcap:
+            tied = np.where(x == x.max(axis=-1, keepdims=True), raw, -np.inf)
+            greedy = tied.argmax(axis=-1)
         kept = ~(x < np.asarray(cutoff)[..., None])
         if (top_k or top_p or min_p) and not score_unfiltered:
             for position in np.ndindex(x.shape[:-1]):
                 if np.isfinite(scores[position].max()):
                     kept[position] &= _survivors(x[position], scores[position], top_k, top_p, min_p)
         if score_temperature is not None:
-            scores = _scores(x, softcap, score_temperature)
+            scores = _scores(edited, score_temperature)
 
         scores = np.where(kept, scores, -np.inf)
         best = scores.max(axis=-1, keepdims=True)
@@ -66,10 +78,20 @@ def distribution(
         p = weights / mass
         entropy = -np.where(p == 0, 0, p * np.log(p)).sum(axis=-1)
         log_normalizer, log_p = (best + np.log(mass))[..., 0], scores - best - np.log(mass)
-        return Distribution(x, p, x.argmax(axis=-1), entropy, log_normalizer, log_p)
+        return Distribution(x, p, greedy, entropy, log_normalizer, log_p)
 
 
-def _edited(logits, allowed, suppress_ids, logit_bias, recent_ids, repetition, presence, frequency):
+def _edited(
+    logits,
+    allowed,
+    suppress_ids,
+    logit_bias,
+    recent_ids,
+    generated_ids,
+    repetition,
+    presence,
+    frequency,
+):
     x = np.array(logits, np.float64)
     if allowed is not None:
         bits = np.unpackbits(
@@ -80,19 +102,22 @@ def _edited(logits, allowed, suppress_ids, logit_bias, recent_ids, repetition, p
         x = np.where(bits, x, -np.inf)
     x[..., list(suppress_ids)] = -np.inf
     x[..., list(logit_bias)] += list(logit_bias.values())
-    recent_ids = np.atleast_2d(np.asarray(recent_ids, np.int64))
-    for row, ids in zip(x, np.broadcast_to(recent_ids, (len(x), recent_ids.shape[1])), strict=True):
-        ids, counts = np.unique(ids[ids >= 0], return_counts=True)
+    for row, ids, _ in _occurrences(x, recent_ids):
         row[..., ids] *= np.where(row[..., ids] < 0, repetition, 1 / repetition)
+    for row, ids, counts in _occurrences(x, generated_ids):
         row[..., ids] -= presence + counts * frequency
     return x
 
 
-def _scores(x, softcap, temperature):
+def _occurrences(rows, lists):
+    lists = np.atleast_2d(np.asarray(lists, np.int64))
+    for row, ids in zip(rows, np.broadcast_to(lists, (len(rows), lists.shape[1])), strict=True):
+        yield row, *np.unique(ids[ids >= 0], return_counts=True)
+
+
+def _scores(x, temperature):
     temperature = np.asarray(temperature, np.float64).reshape(-1, *[1] * (x.ndim - 1))
     temperature = np.select([temperature > 0, temperature == 0], [temperature, 1.0], np.nan)
-    if softcap:
-        x = np.where(x == -np.inf, x, softcap * np.tanh(x / softcap))
     return x / temperature
 
 

@@ -7,8 +7,8 @@ import mlx.core as mx
 from ...contract.schema import Operands
 from ...contract.settings import INT32_MAX
 from .by_row import Setting, Settings, and_within, per_position, varies, where_on
-from .edits import SMALLEST_NORMAL
-from .scores import Softmax, capped, min_p_cutoff, sums_before, total
+from .edits import SMALLEST_NORMAL, capped
+from .scores import Softmax, min_p_cutoff, sums_before, total
 
 
 def _rank_cutoff(row: Softmax, top_k: Setting, top_p: Setting) -> mx.array:

@@ -10,16 +10,12 @@ from functools import cached_property
 import mlx.core as mx
 
 from ...contract.schema import Operands
-from .by_row import Setting, Settings, and_within, per_position, varies
-from .edits import FLOAT_MAX, edited
+from .by_row import Setting, Settings, and_within, per_position, varies, where_on
+from .edits import FLOAT_MAX, capped, edited, remaining_softcap
 
 # Sums go level by level, this many terms at a time, which bounds their rounding error.
 FAN_IN = 64
 _HIGHEST_ORDINARY_TEMPERATURE = 1e30
-
-
-def capped(logits: mx.array, softcap: float) -> mx.array:
-    return softcap * mx.tanh(logits / softcap) if softcap else logits
 
 
 def scoring_temperature(temperature: Setting) -> Setting:
@@ -29,14 +25,18 @@ def scoring_temperature(temperature: Setting) -> Setting:
     return mx.where(temperature > 0, temperature, mx.where(temperature >= 0, 1, math.nan))
 
 
-def min_p_cutoff(min_p: Setting, peak: mx.array, temperature: Setting, softcap: float) -> mx.array:
+def min_p_cutoff(
+    min_p: Setting, peak: mx.array, temperature: Setting, softcap: Setting
+) -> mx.array:
     """The logit whose probability is ``min_p`` times that of ``peak``."""
     min_p = mx.array(min_p)
     drop = temperature * mx.log(min_p)
-    cutoff = peak + drop
-    if softcap:
+
+    def before_cap() -> mx.array:
         level = mx.maximum(mx.tanh(peak / softcap) + drop / softcap, -1)
-        cutoff = mx.minimum(softcap * mx.arctanh(level), peak)
+        return mx.minimum(softcap * mx.arctanh(level), peak)
+
+    cutoff = where_on(softcap, before_cap, peak + drop)
     return mx.where(min_p >= 1, peak, mx.where(min_p > 0, cutoff, -math.inf))
 
 
@@ -45,8 +45,10 @@ class Softmax:
 
     def __init__(self, given: Operands, settings: Settings, applies_min_p: bool = True) -> None:
         self.shape = given.logits.shape[:-1]
-        self.softcap = settings.softcap
-        self.logits = edited(given)
+        self.raw_logits = given.logits
+        self.has_softcap = bool(settings.softcap)
+        self.softcap = remaining_softcap(given, settings.softcap)
+        self.logits = edited(given, settings.softcap)
         self.given_temperature = per_position(settings.temperature, len(self.logits))
         self.temperature = scoring_temperature(self.given_temperature)
         self._cutoff = getattr(given, "cutoff", None)
@@ -74,7 +76,7 @@ class Softmax:
         logits = logits.astype(mx.float32)
         gaps = capped(logits, self.softcap) - capped(self.peak, self.softcap)
         temperature = self.temperature
-        if self.softcap or varies(temperature) or temperature > _HIGHEST_ORDINARY_TEMPERATURE:
+        if self.has_softcap or varies(temperature) or temperature > _HIGHEST_ORDINARY_TEMPERATURE:
             # Neither a softcap nor a great temperature may lift a token that has no probability.
             scaled = mx.maximum(gaps, -FLOAT_MAX) / temperature
             return mx.where(mx.equal(logits, -math.inf), -math.inf, scaled)

@@ -7,7 +7,8 @@ import mlx.core as mx
 from ...contract.schema import Operands
 from ...contract.settings import LOGIT_TYPES
 from .by_row import Settings, varies
-from .scores import FAN_IN, Softmax, capped, in_blocks, total
+from .edits import capped
+from .scores import FAN_IN, Softmax, in_blocks, total
 
 
 def race_times(keys: mx.array, positions: int, count: int, first_position: int = 0) -> mx.array:
@@ -45,22 +46,33 @@ def _best_block(row: Softmax) -> tuple[mx.array, mx.array]:
 
 
 def greedy_ids(row: Softmax) -> mx.array:
+    if varies(row.softcap):  # Of the logits that a softcap has made equal, the highest wins.
+        raw = row.raw_logits.reshape(row.logits.shape)
+        tied = mx.where(mx.equal(row.logits, row.peak), raw, -math.inf)
+        return mx.argmax(mx.stop_gradient(tied), axis=1, keepdims=True).astype(mx.int32)
     number, block = _best_block(row)
     ids = number * FAN_IN + mx.argmax(mx.stop_gradient(block), axis=1, keepdims=True)
     return mx.minimum(ids, row.logits.shape[1] - 1).astype(mx.int32)
+
+
+def sampled_ids(
+    row: Softmax, greedy: mx.array, keys: mx.array | None, first_position: int = 0
+) -> mx.array:
+    if keys is None:
+        return greedy
+    draws = mx.logical_and(row.given_temperature > 0, row.mass > 0)
+    return mx.where(draws, draw(row.levels, keys, first_position), greedy)
 
 
 def token_stats(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
     positions, vocab = row.logits.shape
 
-    sampled = greedy = greedy_ids(row)
+    greedy = greedy_ids(row)
     if given.token_ids is not None:
         sampled = given.token_ids.reshape(positions, 1)
-    elif given.keys is not None:
-        drawn = draw(row.levels, given.keys, settings.first_position)
-        draws = mx.logical_and(row.given_temperature > 0, row.mass > 0)
-        sampled = mx.where(draws, drawn, greedy)
+    else:
+        sampled = sampled_ids(row, greedy, given.keys, settings.first_position)
     index = mx.stop_gradient(mx.clip(sampled.astype(mx.int64), 0, vocab - 1))
     sampled_weight = mx.take_along_axis(row.weights, index, axis=1) * mx.equal(index, sampled)
 
@@ -80,7 +92,7 @@ def token_stats(given: Operands, settings: Settings) -> dict[str, mx.array]:
 def token_probabilities(given: Operands, settings: Settings) -> mx.array:
     dtype = LOGIT_TYPES[settings.output_type]
     row = Softmax(given, settings)
-    if row.softcap or varies(row.temperature) or row.temperature != 1:
+    if row.has_softcap or varies(row.temperature) or row.temperature != 1:
         weights = row.weights
     else:
         # MLX's softmax is one pass, but its sum drifts over a vocabulary, so ours corrects it.

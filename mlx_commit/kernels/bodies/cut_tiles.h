@@ -5,7 +5,7 @@
 const mc::Tiles tiles = mc::tiles_of(summaries, row.vocab);
 const float peak = mc::peak_of(tiles, at.lane);
 const float scaled_by = mc::scoring_temperature(settings.temperature);
-const mc::Curve curve = mc::curve_from(peak, scaled_by, settings.softcap);
+const mc::Curve curve = mc::curve_from(peak, scaled_by, row.softcap);
 auto kept = row;
 kept.cutoff = settings.min_p >= 0 && settings.min_p <= 1
                   ? mc::larger_number(row.cutoff, mc::min_p_cutoff(curve, peak, settings.min_p))
@@ -23,7 +23,7 @@ for (int tile = first; tile < mc::at_most(first + 2, tiles.count); ++tile) {
     if (summary.peak < kept.cutoff) {
       summary = mc::Summary{-mc::infinity(), 0, 0};
     } else {
-      summary = mc::summarize(kept, tile, at.lane, scaled_by, settings.softcap);
+      summary = mc::summarize(kept, tile, at.lane, scaled_by);
     }
   }
   if (at.lane == 0) {

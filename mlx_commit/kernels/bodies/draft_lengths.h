@@ -13,5 +13,5 @@ for (int i = group.index; i < length; i += group.size) {
 }
 length = mc::group_min(group, length);
 if (group.index == 0) {
-  lengths[0] = length;
+  lengths[0] = mc::within(settings.max_length, 0, length);
 }

@@ -2,5 +2,6 @@
 
 #include "../softmax.h"
 
-const mc::TokenEdits edits = {allowed, suppressed, adjusted, adjusted_ids, adjustments.values};
-const auto row = mc::row_of(logits, launch.width, edits, mc::by_row(cutoff, -mc::infinity()));
+const mc::TokenEdits edits = {allowed, suppressed, adjusted, adjusted_ids, adjustments};
+const auto row =
+    mc::row_of(logits, launch.width, edits, mc::by_row(cutoff, -mc::infinity()), settings.softcap);

@@ -8,7 +8,7 @@ const int end = mc::at_most(first + 2, mc::tile_count(row.vocab));
 const float scaled_by = mc::scoring_temperature(settings.temperature);
 MC_NO_UNROLL
 for (int tile = first; tile < end; ++tile) {
-  const mc::Summary summary = mc::summarize(row, tile, at.lane, scaled_by, settings.softcap);
+  const mc::Summary summary = mc::summarize(row, tile, at.lane, scaled_by);
   if (at.lane == 0) {
     reinterpret_cast<MC_IN_DEVICE mc::Summary*>(new_summaries)[tile] = summary;
   }

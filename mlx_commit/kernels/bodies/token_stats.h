@@ -3,7 +3,7 @@
 #include "../race.h"
 #include "open_softmax.h"
 
-const int greedy = mc::greedy_token(row, tiles, softmax.peak, at.lane);
+const int greedy = mc::greedy_token(row, tiles, softmax, at.lane);
 
 mc::Long sampled = greedy;
 if (token_ids.given) {
@@ -16,10 +16,7 @@ if (token_ids.given) {
 if (at.lane == 0) {
   const float weight = mc::weight_at(row, softmax.curve, sampled);
   const float log_mass = mc::precise_log(softmax.mass);
-  const float cap = settings.softcap;
-  const float best = cap != 0
-                         ? cap * mc::precise_tanh(mc::within(softmax.peak / cap, -20.0f, 20.0f))
-                         : softmax.peak;
+  const float best = row.softcap != 0 ? mc::capped(softmax.peak, row.softcap) : softmax.peak;
   sampled_ids[0] = int(sampled);
   sampled_confidence[0] = mc::at_most(weight, 1.0f) / softmax.mass;
   greedy_ids[0] = greedy;
