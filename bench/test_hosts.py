@@ -39,7 +39,7 @@ def compare(target, work, host, build, steps):
         target(f"{work}, {name}, {'patched' if patched else 'unpatched'}", 8 / taken, unit=" tok/s")
     before, after = (seconds["sampled", x] / seconds["greedy", x] for x in (False, True))
     target(f"{work}, unpatched, a sampled step over a greedy one", before)
-    target(f"{work}, patched, a sampled step over a greedy one", after, at_most=1.05)
+    target(f"{work}, patched, a sampled step over a greedy one", after, at_most=1.03)
 
 
 def test_mlx_lm_batch(target):
@@ -54,7 +54,7 @@ def test_mlx_vlm_batch(target):
 
 
 def test_mlx_vlm_server_groups(target):
-    build = partial(batches.vlm_groups, *load(mlx_vlm))
+    build = partial(batches.vlm_server_batches, *load(mlx_vlm))
     compare(target, "mlx-vlm, SmolLM2, 8 batches of 1", "mlx_vlm.sampling", build, steps=12)
 
 

@@ -18,7 +18,7 @@ from mlx_vlm.generate import BatchGenerator as VLMBatchGenerator
 from mlx_commit import patch
 
 # Advances every request by one token, and returns those tokens.
-Step: TypeAlias = Callable[[], list[int]]
+NextTokens: TypeAlias = Callable[[], list[int]]
 Settings: TypeAlias = Mapping[str, Any]
 
 GREEDY: tuple[Settings, ...] = ({"temp": 0.0},) * 8
@@ -29,14 +29,14 @@ SAMPLED: tuple[Settings, ...] = (
     {"temp": 0.6, "top_p": 0.95, "top_k": 20},
     {"temp": 1.0},
     {"temp": 0.9, "min_p": 0.05},
-    {"temp": 1.0, "top_p": 0.95, "top_k": 64},
+    {"temp": 1.0, "top_p": 0.95, "top_k": 50},
     {"temp": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0.02},
 )
 _ENDLESS = 1 << 20
 _WARM_UP_STEPS = 3
 
 
-def lm_batch(model: Any, prompt: list[int], requests: Sequence[Settings]) -> Step:
+def lm_batch(model: Any, prompt: list[int], requests: Sequence[Settings]) -> NextTokens:
     """One batch with a sampler for each row, as mlx-lm's server builds it."""
     batch = LMBatchGenerator(model, max_tokens=_ENDLESS, stream=_stream())
     samplers = [sample_utils.make_sampler(**settings) for settings in requests]
@@ -46,7 +46,7 @@ def lm_batch(model: Any, prompt: list[int], requests: Sequence[Settings]) -> Ste
 
 def vlm_batch(
     model: Any, processor: Any, prompt: list[int], requests: Sequence[Settings], **options: Any
-) -> Step:
+) -> NextTokens:
     """One batch of mlx-vlm. It takes a single sampler, so that one calls each row's own."""
     from mlx_vlm.sample_utils import make_sampler
 
@@ -59,8 +59,10 @@ def vlm_batch(
     return _vlm_step(model, processor, prompt, len(requests), sampler=sampler, **options)
 
 
-def vlm_groups(model: Any, processor: Any, prompt: list[int], requests: Sequence[Settings]) -> Step:
-    """A batch of one for each request: mlx-vlm's server batches only equal settings."""
+def vlm_server_batches(
+    model: Any, processor: Any, prompt: list[int], requests: Sequence[Settings], rows: int = 1
+) -> NextTokens:
+    """A batch of `rows` copies for each request: mlx-vlm's server batches only equal settings."""
     from mlx_vlm.server.generation import _PositionedTargetSampler
 
     def sampler(temp: float, top_p: float = 1.0, top_k: int = 0, min_p: float = 0.0) -> Any:
@@ -68,11 +70,13 @@ def vlm_groups(model: Any, processor: Any, prompt: list[int], requests: Sequence
         settings = {"temperature": temp, "top_p": top_p, "top_k": top_k, "seed": 0}
         return _PositionedTargetSampler(**settings) if temp else None
 
-    steps = [_vlm_step(model, processor, prompt, 1, sampler=sampler(**x)) for x in requests]
+    steps = [_vlm_step(model, processor, prompt, rows, sampler=sampler(**x)) for x in requests]
     return lambda: [token for step in steps for token in step()]
 
 
-def _vlm_step(model: Any, processor: Any, prompt: list[int], rows: int, **options: Any) -> Step:
+def _vlm_step(
+    model: Any, processor: Any, prompt: list[int], rows: int, **options: Any
+) -> NextTokens:
     batch = VLMBatchGenerator(
         *(model.language_model, processor),
         max_tokens=_ENDLESS,
@@ -80,8 +84,9 @@ def _vlm_step(model: Any, processor: Any, prompt: list[int], rows: int, **option
         stream=_stream(),
         **{"compute_logprobs": False} | options,
     )
-    embeddings = model.get_input_embeddings(mx.array([prompt]), None).inputs_embeds
-    batch.insert([prompt] * rows, prompt_kwargs=[{"inputs_embeds": embeddings}] * rows)
+    inputs = model.get_input_embeddings(mx.array([prompt]), None).to_dict()
+    inputs = {name: value for name, value in inputs.items() if value is not None}
+    batch.insert([prompt] * rows, prompt_kwargs=[inputs] * rows)
 
     def step() -> list[int]:
         while not (responses := batch.next()[1]):  # The prompts come first.
@@ -93,7 +98,7 @@ def _vlm_step(model: Any, processor: Any, prompt: list[int], rows: int, **option
 
 
 def step_seconds(
-    host: str, builders: Mapping[str, Callable[[], Step]], steps: int
+    host: str, builders: Mapping[str, Callable[[], NextTokens]], steps: int
 ) -> tuple[dict[tuple[str, bool], float], dict[tuple[str, bool], list[list[int]]]]:
     """The median seconds of a step and the tokens of all, by name and by whether it is patched.
 

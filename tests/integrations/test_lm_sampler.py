@@ -63,10 +63,11 @@ def test_any_leading_shape_gives_one_id_each(shape, dtype):
     assert mx.array_equal(ids, mx.ones(shape))
 
 
-def test_tokens_tied_at_the_top_k_cutoff_all_stay():
+@pytest.mark.parametrize(("top_k", "kept"), [(1, {3}), (3, {0, 3, 4})])
+def test_the_lowest_ids_win_a_tie_at_top_k(top_k, kept):
     mx.random.seed(0)
-    ids = make_sampler(1.0, top_k=2)(mx.tile(mx.array([1.0, 0.0, 1.0, 1.5]), (200, 1)))
-    assert set(ids.tolist()) == {0, 2, 3}
+    logits = mx.tile(mx.array([1.0, 0.0, 1.0, 1.5, 1.5], mx.bfloat16), (200, 1))
+    assert set(make_sampler(1.0, top_k=top_k)(logits).tolist()) == kept
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,27 @@ def test_a_changed_loop_costs_only_the_optimisation_that_relies_on_it(release):
         assert tiny_models.generate_ids(model) == expected
 
 
+def test_a_changed_order_of_filters_costs_the_hooks_that_read_a_samplers_settings(release):
+    release(sample_utils, "make_sampler", "in sampling_methods:", "in sampling_methods[::-1]:")
+    skipped = {name.rpartition(".")[2] for name in patch("mlx_lm").skipped}
+    assert skipped == {"make_sampler", "_step", "speculative_generate_step"}
+
+
+def test_an_error_of_ours_is_not_blamed_on_the_host(monkeypatch):
+    monkeypatch.setenv("MLX_COMMIT_BACKEND", "metl")
+    with pytest.raises(ValueError, match="Unknown backend"):
+        patch("mlx_lm")
+
+
+def test_each_patch_counts_the_calls_of_its_own_time_and_no_trial():
+    with patch("mlx_lm") as outer:
+        sample_utils.apply_top_k(mx.zeros(300), 1)
+        with patch("mlx_lm") as inner:
+            sample_utils.apply_top_k(mx.zeros(300), 257)
+    assert (outer.served, inner.served) == ({"mlx_lm.sample_utils.apply_top_k": 1}, {})
+    assert outer.declined == inner.declined == {"more than 256 top tokens": 1}
+
+
 def test_someone_elses_change_is_refused(monkeypatch):
     original = diffusion._diffusion_token_entropy
     theirs = functools.wraps(original)(lambda logits: original(logits) / 2)

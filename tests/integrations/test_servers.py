@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -66,6 +68,9 @@ def serving(command, output):
     try:
         yield ask
     finally:
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
         process.kill()
         process.wait()
 
@@ -110,4 +115,5 @@ def test_concurrent_requests_get_the_unpatched_answers_from_our_kernels(host, mo
         assert token in list(top)[:3]
 
     assert {"token_stats", "find_cutoff", "top_tokens"} <= set(kernels.read_text().split())
+    assert re.search(r"calls served by our kernels: [1-9]", output.read_text())
     assert output.read_text().count(f"mlx-commit: patched {host.replace('_', '-')} ") == 1

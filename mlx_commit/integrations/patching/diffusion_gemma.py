@@ -9,9 +9,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_commit import EntropyBound, Proposal, Threshold, TokenStats, token_stats
-from mlx_commit.integrations.patching import probes
+from mlx_commit.integrations.patching import payoff, trials
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.payoff import beats_a_reduction
 from mlx_commit.integrations.patching.vlm_sampling import LOWEST_TEMPERATURE
 
 
@@ -64,8 +63,10 @@ def sample_canvas(
     rng: Callable[[], mx.array] | None = None,
 ) -> Any:
     temperature = max(temperature, 0.0)
-    if 0 < temperature < LOWEST_TEMPERATURE or (temperature == 0 and not beats_a_reduction()):
-        return NotImplemented
+    if 0 < temperature < LOWEST_TEMPERATURE or not payoff.can_read(processed_logits):
+        return payoff.ODD_INPUT
+    if temperature == 0 and not payoff.beats_a_reduction():
+        return payoff.PLAIN_ARGMAX
     stats = token_stats(
         processed_logits,
         temperature=temperature,
@@ -78,11 +79,15 @@ def sample_canvas(
     return ids
 
 
-def token_probability(processed_logits: mx.array, token_ids: mx.array) -> mx.array:
+def token_probability(processed_logits: mx.array, token_ids: mx.array) -> Any:
+    if not payoff.can_read(processed_logits):
+        return payoff.ODD_INPUT
     return _step_stats(processed_logits, token_ids).sampled_confidence
 
 
-def token_entropy(processed_logits: mx.array) -> mx.array:
+def token_entropy(processed_logits: mx.array) -> Any:
+    if not payoff.can_read(processed_logits):
+        return payoff.ODD_INPUT
     return _step_stats(processed_logits, None).entropy
 
 
@@ -108,29 +113,29 @@ def entropy_transfer_mask(entropy: mx.array, entropy_bound: float) -> mx.array:
     return EntropyBound(entropy_bound)(Proposal(entropy=entropy))
 
 
-def _probe_sample(sample: Function) -> Iterator[Any]:
-    yield sample(probes.logprobs()[None], mx.int64, 0.0)
-    rng = probes.if_taken(sample, rng=lambda: mx.random.key(0))
+def _try_sample(sample: Function) -> Iterator[Any]:
+    yield sample(trials.logprobs()[None], mx.int64, 0.0)
+    rng = trials.if_taken(sample, rng=lambda: mx.random.key(0))
     for temperature in (LOWEST_TEMPERATURE, 2.0):
-        yield probes.Draws(sample(probes.repeated(temperature)[None], mx.int32, temperature, **rng))
+        yield trials.Draws(sample(trials.repeated(temperature)[None], mx.int32, temperature, **rng))
 
 
-def _probe_probability(probability: Function) -> Iterator[mx.array]:
-    yield probability(probes.logprobs()[None] + 1, mx.array([[1, 0, 6]]))
+def _try_probability(probability: Function) -> Iterator[mx.array]:
+    yield probability(trials.logprobs()[None] + 1, mx.array([[1, 0, 6]]))
 
 
-def _probe_entropy(entropy: Function) -> Iterator[mx.array]:
-    yield entropy(probes.logprobs()[None] + 1)
+def _try_entropy(entropy: Function) -> Iterator[mx.array]:
+    yield entropy(trials.logprobs()[None] + 1)
 
 
-def _probe_confidence_mask(accept: Function) -> Iterator[mx.array]:
+def _try_confidence_mask(accept: Function) -> Iterator[mx.array]:
     confidence = mx.array([[0.5, 0.75, 0.25, 0.875], [0.25, 0.375, 0.125, 0.875], [0.5, 1, 0, 0]])
     unrevealed = mx.array([[True, True, True, False]] * 2 + [[False] * 4])
     for force_all in (False, True):
         yield accept(confidence, unrevealed, 0.5, force_all=force_all)
 
 
-def _probe_entropy_mask(accept: Function) -> Iterator[mx.array]:
+def _try_entropy_mask(accept: Function) -> Iterator[mx.array]:
     for bound in (0.0, 0.375, 1.0):
         yield accept(mx.array([[0.5, 0.125, 2.0, 0.25], [3.0, 4.0, 1.0, 2.0]]), bound)
 
@@ -147,14 +152,15 @@ HOOKS = (
         },
         wraps=True,
         optional=True,
+        counted=False,
     ),
-    Hook(_LOOP + "_diffusion_sample_canvas", sample_canvas, _probe_sample),
-    Hook(_LOOP + "_diffusion_token_probability", token_probability, _probe_probability),
-    Hook(_LOOP + "_diffusion_token_entropy", token_entropy, _probe_entropy),
+    Hook(_LOOP + "_diffusion_sample_canvas", sample_canvas, _try_sample),
+    Hook(_LOOP + "_diffusion_token_probability", token_probability, _try_probability),
+    Hook(_LOOP + "_diffusion_token_entropy", token_entropy, _try_entropy),
     Hook(
         _LOOP + "_diffusion_confidence_transfer_mask",
         confidence_transfer_mask,
-        _probe_confidence_mask,
+        _try_confidence_mask,
     ),
-    Hook(_LOOP + "_diffusion_entropy_transfer_mask", entropy_transfer_mask, _probe_entropy_mask),
+    Hook(_LOOP + "_diffusion_entropy_transfer_mask", entropy_transfer_mask, _try_entropy_mask),
 )

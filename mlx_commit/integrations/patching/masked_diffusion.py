@@ -8,9 +8,14 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_commit import TokenStats, token_stats
-from mlx_commit.integrations.patching import probes
+from mlx_commit.contract.logits import TOKEN_STATS
+from mlx_commit.integrations.host_draw import MOST_TOP_TOKENS
+from mlx_commit.integrations.patching import payoff, trials
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.payoff import beats_a_reduction
+from mlx_commit.ops.distribution import Distribution, shaped_like
+from mlx_commit.ops.drawing import checked_keys
+
+_OP = "token_stats"
 
 
 def _host_sampler(
@@ -26,22 +31,38 @@ def _host_sampler(
         top_p: float | None = None,
         rng: Callable[[], mx.array] | None = None,
     ) -> Any:
+        if not (payoff.can_read(logits) and temperature >= 0):
+            return payoff.ODD_INPUT
         if temperature == 0:
-            if not (scores or beats_a_reduction()):
-                return NotImplemented
+            if not (scores or payoff.beats_a_reduction()):
+                return payoff.PLAIN_ARGMAX
             top_k = top_p = rng = None
         elif top_p is not None and top_p <= 0:  # An empty nucleus still holds the best token.
             top_k, top_p = 1, None
-        stats = token_stats(
-            logits,
-            temperature=temperature,
-            top_k=None if top_k is None else max(top_k, 0),
-            top_p=None if top_p is None else min(top_p, 1.0),
-            key=None if rng is None else rng(),
-        )
-        return report(stats, logits, temperature)
+        key = None if rng is None else rng()
+        options: dict[str, Any] = {
+            "temperature": temperature,
+            "top_k": None if top_k is None else max(top_k, 0),
+        }
+        if top_p is None or top_p >= 1:
+            return report(token_stats(logits, key=key, **options), logits, temperature)
+        return report(_nucleus_stats(logits, top_p, key, options), logits, temperature)
 
     return sample
+
+
+def _nucleus_stats(
+    logits: mx.array, top_p: float, key: mx.array | None, options: dict[str, Any]
+) -> TokenStats:
+    """These hosts split a tie at the edge of the nucleus by id. So do we, among the best tokens."""
+    source = Distribution.of(_OP, logits, options | {"top_p": top_p}, None)
+    best = source.changed(top_p=1.0).cut().leaders(MOST_TOP_TOKENS)
+    beyond = mx.cumsum(mx.exp(best.logprobs), axis=-1, inclusive=False) > top_p
+    kept = source.cut().changed(suppress_ids=mx.where(beyond, best.ids, -1)).edited()
+    found = kept.launch(TOKEN_STATS, keys=checked_keys(_OP, source, key))
+    return TokenStats._make(
+        shaped_like(logits, getattr(found, x), None) for x in TokenStats._fields
+    )
 
 
 @_host_sampler
@@ -72,8 +93,8 @@ def nemotron_score_in_chunks(weight: mx.array, x: mx.array, chunks: int, return_
     vocab_size, width = weight.shape
     if chunks <= 1 or vocab_size % chunks or x.shape[2:] != (width,) or x.dtype != weight.dtype:
         return None
-    if not (return_prob or beats_a_reduction()):
-        return NotImplemented
+    if not (return_prob or payoff.beats_a_reduction()):
+        return payoff.PLAIN_ARGMAX
 
     ids, peaks, normalizers = [], [], []
     for index, rows in enumerate(mx.split(weight, chunks)):
@@ -96,25 +117,25 @@ def _logit_of(ids: mx.array, logits: mx.array) -> mx.array:
     return mx.take_along_axis(logits, ids[..., None], axis=-1).squeeze(-1)
 
 
-def _probe_sampler(model_class: str, sample: Function) -> Iterator[Any]:
+def _try_sampler(model_class: str, sample: Function) -> Iterator[Any]:
     kind = pkgutil.resolve_name(model_class)
     sample = partial(sample, kind.__new__(kind))  # A sampler needs the methods, but no weights.
-    yield sample(probes.logprobs()[None] + 1, 0.0, 2, 0.55)
-    rng = probes.if_taken(sample, rng=lambda: mx.random.key(0))
+    yield sample(trials.logprobs()[None] + 1, 0.0, 2, 0.55)
+    rng = trials.if_taken(sample, rng=lambda: mx.random.key(0))
     for temperature, top_k, top_p in (0.25, None, None), (2.0, 4, 0.8), (1.0, 2, 1.0):
-        drawn = sample(probes.repeated(temperature)[None], temperature, top_k, top_p, **rng)
-        yield probes.Draws(*drawn) if isinstance(drawn, tuple) else probes.Draws(drawn)
+        drawn = sample(trials.repeated(temperature)[None], temperature, top_k, top_p, **rng)
+        yield trials.Draws(*drawn) if isinstance(drawn, tuple) else trials.Draws(drawn)
 
 
-def _probe_chunks(score: Function) -> Iterator[Any]:
-    weight, hidden = probes.logprobs().T, mx.eye(3)[None]
+def _try_chunks(score: Function) -> Iterator[Any]:
+    weight, hidden = trials.logprobs().T, mx.eye(3)[None]
     for chunks in (1, 2, 3):
         for return_prob in (False, True):
             yield score(weight, hidden, chunks, return_prob)
 
 
 def _sampler_hook(model_class: str, method: str, replacement: Function) -> Hook:
-    return Hook(f"{model_class}.{method}", replacement, partial(_probe_sampler, model_class))
+    return Hook(f"{model_class}.{method}", replacement, partial(_try_sampler, model_class))
 
 
 _LLADA2 = "mlx_vlm.models.llada2_moe.language:"
@@ -128,7 +149,7 @@ NEMOTRON_HOOKS = (
     Hook(
         _NEMOTRON + "_chunked_greedy_score_weight",
         nemotron_score_in_chunks,
-        _probe_chunks,
+        _try_chunks,
         optional=True,
     ),
 )

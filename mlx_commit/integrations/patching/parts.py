@@ -5,8 +5,10 @@ from typing import NamedTuple
 from mlx_commit.integrations.patching import (
     diffusion_gemma,
     lm_sampling,
+    lm_speculation,
     lm_top_logprobs,
     masked_diffusion,
+    ranks,
     self_conditioning,
     softcap,
     vlm_sampling,
@@ -29,9 +31,15 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "mlx_lm": Part("mlx_lm", "sampling", lm_sampling.HOOKS + lm_top_logprobs.HOOKS),
+    "mlx_lm": Part(
+        "mlx_lm",
+        "sampling",
+        (*lm_sampling.HOOKS, *lm_speculation.HOOKS, *lm_top_logprobs.HOOKS, ranks.LM_HOOK),
+    ),
     "mlx_vlm.sampling": Part(
-        "mlx_vlm", "sampling", vlm_sampling.HOOKS + vlm_speculation.HOOKS + vlm_top_logprobs.HOOKS
+        "mlx_vlm",
+        "sampling",
+        (*vlm_sampling.HOOKS, *vlm_speculation.HOOKS, *vlm_top_logprobs.HOOKS, ranks.VLM_HOOK),
     ),
     "diffusion_gemma": Part(
         "mlx_vlm", "DiffusionGemma", diffusion_gemma.HOOKS + self_conditioning.HOOKS

@@ -3,11 +3,12 @@
 import importlib
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, Self
 
 from mlx_commit.integrations.patching import swaps
-from mlx_commit.integrations.patching.checks import fault
+from mlx_commit.integrations.patching.checks import find_faults
 from mlx_commit.integrations.patching.hook import Hook
 from mlx_commit.integrations.patching.parts import (
     DIFFUSION_MODELS,
@@ -29,6 +30,8 @@ class Patch:
         models: The model types, and the other parts of the hosts, that it covers.
         functions: The full names of the functions that it replaces.
         skipped: Why each other function that it would have replaced is still the host's.
+        served: How many calls our kernels have served so far, by function.
+        declined: How many were left to the host's own code, by reason.
     """
 
     def __init__(
@@ -43,6 +46,8 @@ class Patch:
         self.models = models
         self.functions = tuple(hook.name for hook in self._hooks)
         self.skipped = skipped or {}
+        self.served: Counter[str] = Counter()
+        self.declined: Counter[str] = Counter()
 
     @property
     def active(self) -> bool:
@@ -104,7 +109,7 @@ def patch(
         _import_host(PARTS[name].host)
 
     with _lock:
-        faults = {hook: why for name in names for hook in hooks[name] if (why := fault(hook))}
+        faults = find_faults(hook for name in names for hook in hooks[name])
         blocking = {hook: why for hook, why in faults.items() if not hook.optional}
         intact = [name for name in names if blocking.keys().isdisjoint(hooks[name])]
         if blocking:
@@ -131,7 +136,9 @@ def unpatch() -> None:
 
 def _enforce(patches: list[Patch]) -> None:
     _active[:] = patches
-    swaps.install_only(hook for held in patches for hook in held._hooks)
+    swaps.install_only(
+        [(hook, swaps.Counts(x.served, x.declined)) for x in patches for hook in x._hooks]
+    )
 
 
 def _checked_names(models: tuple[str, ...]) -> list[str]:

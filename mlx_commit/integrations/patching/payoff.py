@@ -3,9 +3,16 @@
 import mlx.core as mx
 
 from mlx_commit import active_backend
-from mlx_commit.backends import native
 from mlx_commit.backends.choice import FALLBACK
 from mlx_commit.contract.settings import LOGIT_TYPES
+from mlx_commit.integrations.host_draw import MOST_TOP_TOKENS
+from mlx_commit.integrations.patching.hook import Declined
+
+NO_BACKEND = Declined("want of a fused backend")
+PLAIN_ARGMAX = Declined("a greedy token, where MLX's argmax is as fast")
+PLAIN_DRAW = Declined("a draw without top_p or top_k, which MLX makes as fast on a GPU")
+ODD_INPUT = Declined("a setting out of range, or logits that we cannot read")
+TOO_MANY = Declined(f"more than {MOST_TOP_TOKENS} top tokens")
 
 
 def is_fused() -> bool:
@@ -13,15 +20,13 @@ def is_fused() -> bool:
     return active_backend() != FALLBACK
 
 
-def is_fused_under_vmap() -> bool:
-    """Without its lazy primitive, the CPU backend leaves traced calls to pure MLX."""
-    return active_backend() != "cpu" or native.primitive().module is not None
-
-
 def beats_a_reduction() -> bool:
-    """On a GPU, MLX's argmax, logsumexp or softcap is one kernel that does no more than ours."""
+    """On a GPU, MLX's argmax, logsumexp, softcap or plain draw is no more work than ours.
+
+    Ours would cost Python more time to build, and the model's next step waits for that.
+    """
     return active_backend() == "cpu"
 
 
 def can_read(logits: mx.array) -> bool:
-    return logits.dtype in LOGIT_TYPES and logits.ndim > 0
+    return logits.dtype in LOGIT_TYPES and logits.ndim > 0 and logits.size > 0

@@ -1,64 +1,102 @@
 """The steps from which both hosts build their samplers, with the hosts' argument names.
 
-A host's sampler looks these up at each call. So it keeps its own order of filters, its rarer
-filters still work, and a sampler made before the patch is covered.
+A host's sampler looks these up at each call. So they serve the samplers that we cannot replace
+whole: those with a rarer filter, and those made before the patch.
 """
 
+import math
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit import token_stats, top_tokens
-from mlx_commit.integrations.lm_sampler import lowest_kept
-from mlx_commit.integrations.patching import probes
-from mlx_commit.integrations.patching.hook import Function
-from mlx_commit.integrations.patching.payoff import can_read
+from mlx_commit.backends.tracing import traced
+from mlx_commit.integrations import host_draw
+from mlx_commit.integrations.host_draw import MOST_TOP_TOKENS, HostSampling, row_settings
+from mlx_commit.integrations.patching import payoff, trials
+from mlx_commit.integrations.patching.hook import Declined, Function, Hook
+from mlx_commit.ops.distribution import Distribution
+from mlx_commit.ops.drawing import next_key
 
-MOST_TOP_TOKENS = 256  # Beyond this, `top_tokens` is not fused.
+# Whether the sampler that is running was called by one of mlx-vlm's own speculative rounds.
+shares_noise = ContextVar("shares_noise", default=False)
+_SHARED_NOISE = Declined("speculative rounds that keep more drafts with MLX's draw")
+# On fewer logits, MLX's argmax is done before our op has been set up.
+FEWEST_GREEDY_LOGITS = 1 << 16
+
+
+def draw(logits: mx.array, request: HostSampling, keys: mx.array | None = None) -> Any:
+    """Every row of the logits under one request's settings."""
+    if not (payoff.can_read(logits) and request.top_k < logits.shape[-1]):
+        return payoff.ODD_INPUT
+    if shares_noise.get():
+        return _SHARED_NOISE
+    if not (request.sorts or payoff.beats_a_reduction()):
+        return payoff.PLAIN_DRAW
+    return host_draw.draw(logits, row_settings((request,)), next_key() if keys is None else keys)
+
+
+def greedy_sampler(logprobs: mx.array) -> Any:
+    if logprobs.size < FEWEST_GREEDY_LOGITS or not payoff.beats_a_reduction():
+        return payoff.PLAIN_ARGMAX
+    return host_draw.greedy(logprobs) if payoff.can_read(logprobs) else payoff.ODD_INPUT
+
+
+def categorical_sampling(logits: mx.array, temp: float) -> Any:
+    return draw(logits, HostSampling(temp)) if is_temperature(temp) else payoff.ODD_INPUT
+
+
+def is_temperature(value: object) -> bool:
+    return isinstance(value, float | int) and 0 < value < math.inf
 
 
 def apply_top_p(logprobs: mx.array, top_p: float) -> Any:
-    if not (can_read(logprobs) and isinstance(top_p, float) and 0 < top_p < 1):
-        return NotImplemented
-    cutoff = lowest_kept(logprobs, top_p=top_p)
+    if not (payoff.can_read(logprobs) and isinstance(top_p, float) and 0 < top_p < 1):
+        return payoff.ODD_INPUT
+    return _nucleus(logprobs, top_p)
+
+
+def apply_top_k(logprobs: mx.array, top_k: int) -> Any:
+    if not (
+        payoff.can_read(logprobs) and isinstance(top_k, int) and 0 < top_k < logprobs.shape[-1]
+    ):
+        return payoff.ODD_INPUT
+    return _best(logprobs, top_k) if top_k <= MOST_TOP_TOKENS else payoff.TOO_MANY
+
+
+@traced
+def _nucleus(logprobs: mx.array, top_p: float) -> mx.array:
+    cutoff = Distribution.of("apply_top_p", logprobs, {"top_p": top_p}, None).cut()["cutoff"]
     cutoff = cutoff.reshape(*logprobs.shape[:-1], 1).astype(logprobs.dtype)
     return mx.where(logprobs < cutoff, -mx.inf, logprobs)
 
 
-def apply_top_k(logprobs: mx.array, top_k: int) -> Any:
-    """Exactly ``top_k`` tokens, as in the hosts. A cutoff would keep the ties of 16-bit floats."""
-    if not (can_read(logprobs) and isinstance(top_k, int)):
-        return NotImplemented
-    if not 0 < top_k <= min(MOST_TOP_TOKENS, logprobs.shape[-1] - 1):
-        return NotImplemented
-    # An id of -1 means that every finite token is in already, so any other id may stand in.
-    ids = mx.maximum(top_tokens(logprobs, top_k).ids, 0)
-    nothing = mx.full(logprobs.shape, -mx.inf, logprobs.dtype)
-    return mx.put_along_axis(nothing, ids, mx.take_along_axis(logprobs, ids, axis=-1), axis=-1)
+@traced
+def _best(logprobs: mx.array, top_k: int) -> mx.array:
+    source = Distribution.of("apply_top_k", logprobs, {}, None)
+    return host_draw.only_leaders(source.logits, source.leaders(top_k)).reshape(logprobs.shape)
 
 
-def categorical_sampling(logits: mx.array, temp: float) -> Any:
-    return draw(logits, temp)
-
-
-def draw(logits: mx.array, temperature: float, key: mx.array | None = None, **filters: Any) -> Any:
-    if not (can_read(logits) and isinstance(temperature, float | int) and temperature > 0):
-        return NotImplemented
-    stats = token_stats(logits, temperature=temperature, key=key, **filters)
-    return stats.sampled_ids.astype(mx.uint32)
-
-
-def probe_top_p(apply: Function) -> Iterator[mx.array]:
+def _try_top_p(apply: Function) -> Iterator[mx.array]:
     for top_p in (0.55, 0.9):
-        yield apply(probes.logprobs(), top_p)
+        yield apply(trials.logprobs(), top_p)
 
 
-def probe_top_k(apply: Function) -> Iterator[mx.array]:
+def _try_top_k(apply: Function) -> Iterator[mx.array]:
     for top_k in (1, 3):
-        yield apply(probes.logprobs(), top_k)
+        yield apply(trials.logprobs(), top_k)
 
 
-def probe_categorical(sample: Function) -> Iterator[probes.Draws]:
+def _try_categorical(sample: Function) -> Iterator[trials.Draws]:
     for temperature in (0.25, 2.0):
-        yield probes.Draws(sample(probes.repeated(temperature), temperature))
+        yield trials.Draws(sample(trials.repeated(temperature), temperature))
+
+
+def hooks(host: str) -> tuple[Hook, ...]:
+    module = f"{host}.sample_utils:"
+    return (
+        Hook(module + "apply_top_p", apply_top_p, _try_top_p),
+        Hook(module + "apply_top_k", apply_top_k, _try_top_k),
+        Hook(module + "categorical_sampling", categorical_sampling, _try_categorical),
+    )

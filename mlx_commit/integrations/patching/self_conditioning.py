@@ -9,11 +9,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_commit import expected_embedding
-from mlx_commit.integrations.patching import probes
+from mlx_commit.integrations.patching import trials
 from mlx_commit.integrations.patching.hook import Function, Hook
 
 SPARSE_RESOLUTION = 4096
-_PROBE_WIDTH = 32
+_TRIAL_WIDTH = 32
 
 
 def from_dense_table(
@@ -47,8 +47,8 @@ def embed_canvas(
 
 def _decoders() -> Iterator[Any]:
     """All that the two methods use of a decoder, with a dense and with a quantised table."""
-    dense = nn.Embedding(probes.VOCAB, _PROBE_WIDTH)  # type: ignore[attr-defined]
-    for table in dense, dense.to_quantized(_PROBE_WIDTH, 8):
+    dense = nn.Embedding(trials.VOCAB, _TRIAL_WIDTH)  # type: ignore[attr-defined]
+    for table in dense, dense.to_quantized(_TRIAL_WIDTH, 8):
         yield SimpleNamespace(
             embed_tokens=table,
             embed_scale=3.0,
@@ -57,23 +57,23 @@ def _decoders() -> Iterator[Any]:
         )
 
 
-def _probe_dense(condition: Function) -> Iterator[mx.array]:
+def _try_dense(condition: Function) -> Iterator[mx.array]:
     for decoder in _decoders():
         weight = None if decoder.prefers_logits_self_conditioning else decoder.embed_tokens.weight
-        yield condition(decoder, probes.logprobs()[None] / 2, weight)
+        yield condition(decoder, trials.logprobs()[None] / 2, weight)
 
 
-def _probe_canvas(embed: Function) -> Iterator[Any]:
+def _try_canvas(embed: Function) -> Iterator[Any]:
     for decoder in _decoders():
-        yield embed(decoder, mx.array([[1, 0, 6]]), probes.logprobs()[None] / 2)
+        yield embed(decoder, mx.array([[1, 0, 6]]), trials.logprobs()[None] / 2)
 
 
 def _hooks(resolution: int | None) -> tuple[Hook, ...]:
     decoder = "mlx_vlm.models.diffusion_gemma.language:DecoderModel."
     dense, canvas = partial(from_dense_table, resolution), partial(embed_canvas, resolution)
     return (
-        Hook(decoder + "diffusion_self_conditioning", dense, _probe_dense),
-        Hook(decoder + "_embed_canvas", canvas, _probe_canvas, wraps=True),
+        Hook(decoder + "diffusion_self_conditioning", dense, _try_dense),
+        Hook(decoder + "_embed_canvas", canvas, _try_canvas, wraps=True),
     )
 
 

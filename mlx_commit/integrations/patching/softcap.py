@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlx_commit.backends.dispatch import dispatch
 from mlx_commit.contract.capping import CAP_LOGITS
 from mlx_commit.contract.settings import Cap
-from mlx_commit.integrations.patching import probes
-from mlx_commit.integrations.patching.hook import Function, Hook
+from mlx_commit.integrations.patching import trials
+from mlx_commit.integrations.patching.hook import Declined, Function, Hook
 from mlx_commit.integrations.patching.payoff import beats_a_reduction
 
 
@@ -29,12 +29,12 @@ class _WithOurSoftcap:
 
 
 def decoder_logits(original: Function, /, self: Any, *args: Any, **kwargs: Any) -> Any:
-    return (
-        original(_WithOurSoftcap(self), *args, **kwargs) if beats_a_reduction() else NotImplemented
-    )
+    if not beats_a_reduction():
+        return Declined("a softcap, which MLX computes as fast on a GPU")
+    return original(_WithOurSoftcap(self), *args, **kwargs)
 
 
-def _probe(logits_of: Function) -> Iterator[mx.array]:
+def _try(logits_of: Function) -> Iterator[mx.array]:
     from mlx_vlm.models.diffusion_gemma.language import make_compiled_softcap
 
     def decoder(hidden: mx.array, **_: Any) -> mx.array:
@@ -47,7 +47,7 @@ def _probe(logits_of: Function) -> Iterator[mx.array]:
         final_logit_softcapping=5.0,
         _softcap=make_compiled_softcap(5.0),
     )
-    yield logits_of(model, probes.logprobs()[None])
+    yield logits_of(model, trials.logprobs()[None])
 
 
 # It rounds otherwise than the host's, so only the sparse mode, which is not exact anyway, uses it.
@@ -55,7 +55,7 @@ HOOKS = (
     Hook(
         "mlx_vlm.models.diffusion_gemma.diffusion_gemma:Model.diffusion_decoder_logits",
         decoder_logits,
-        _probe,
+        _try,
         wraps=True,
         optional=True,
     ),

@@ -2,18 +2,38 @@
 
 import pkgutil
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.payoff import is_fused
+from mlx_commit.integrations.patching import payoff
+from mlx_commit.integrations.patching.hook import Declined, Function, Hook
+
+# While a hook is checked, the host's functions call each other's own code.
+suspended = ContextVar("suspended", default=False)
+
+
+class Counts(NamedTuple):
+    served: Counter[str]  # by function
+    declined: Counter[str]  # by reason
 
 
 class _Swap:
     def __init__(self, hook: Hook) -> None:
         self.hook = hook
+        self.counts: list[Counts] = []  # Of every patch that covers it.
         self.original: Function = pkgutil.resolve_name(hook.path)
+        self.hooked = hook.around(self.original, self._gate)
+
+    def _gate(self, call: Callable[[], Any]) -> Any:
         # A reference that someone took meanwhile goes back to the host's code with the rest.
-        self.hooked = hook.around(self.original, lambda: hook.path in _swaps and is_fused())
+        if self.hook.path not in _swaps or suspended.get():
+            return NotImplemented
+        result = call() if payoff.is_fused() else payoff.NO_BACKEND
+        if self.hook.counted and result is not NotImplemented:
+            count(self.hook.path, result if isinstance(result, Declined) else None)
+        return result
 
     def rebind(self, old: Function, new: Function) -> None:
         """In its owner, and in every module of the host that has imported it by name."""
@@ -40,9 +60,24 @@ def hosts_own(path: str) -> Function:
     return swap.original if swap and found is swap.hooked else found
 
 
-def install_only(hooks: Iterable[Hook]) -> None:
-    """Make these the hooks in place. Of two with one path, the later counts."""
-    wanted = {hook.path: hook for hook in hooks}
+def installed() -> Collection[str]:
+    """The paths of the hooks in place."""
+    return _swaps.keys()
+
+
+def count(path: str, declined: Declined | None = None) -> None:
+    """Note a call that the hook at this path has served or declined."""
+    if swap := _swaps.get(path):
+        for counts in swap.counts:
+            if declined:
+                counts.declined[declined.reason] += 1
+            else:
+                counts.served[swap.hook.name] += 1
+
+
+def install_only(hooks: Collection[tuple[Hook, Counts]]) -> None:
+    """Make these the hooks in place. Of two with one path, the later serves."""
+    wanted = {hook.path: hook for hook, _ in hooks}
     for path, swap in list(_swaps.items()):
         if wanted.get(path) is not swap.hook:
             swap.rebind(swap.hooked, swap.original)
@@ -51,3 +86,4 @@ def install_only(hooks: Iterable[Hook]) -> None:
         if path not in _swaps:
             swap = _swaps[path] = _Swap(hook)
             swap.rebind(swap.original, swap.hooked)
+        _swaps[path].counts = [counts for other, counts in hooks if other.path == path]

@@ -12,8 +12,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_commit import top_tokens
+from mlx_commit.integrations.host_draw import MOST_TOP_TOKENS
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.sampling import MOST_TOP_TOKENS
 
 _recorded: ContextVar[list[mx.array] | None] = ContextVar("recorded_logprobs", default=None)
 
@@ -80,8 +80,10 @@ def _fill_in(batch: Any, recorded: list[mx.array], count: int) -> None:
         return
     logprobs = recorded[-1]
     vocab = logprobs.shape[-1]
-    # The host's order: the highest id wins a tie, and impossible tokens fill up the list.
-    ranked = mx.maximum(logprobs[..., ::-1], mx.finfo(logprobs.dtype).min / 2)
+    # The host's order: NaN comes first, the highest id wins a tie, and impossible tokens fill up
+    # the list. A quarter of any finite value lies above the number that stands for those.
+    ranked = mx.maximum(logprobs[..., ::-1] * mx.array(0.25), mx.finfo(mx.float32).min / 2)
+    ranked = mx.where(ranked <= 0, ranked, 1)
     ids = vocab - 1 - mx.maximum(top_tokens(ranked, min(count, vocab)).ids, 0)
     batch._next_top_idx, batch._next_top_lp = ids, mx.take_along_axis(logprobs, ids, axis=-1)
     mx.async_eval(batch._next_top_idx, batch._next_top_lp)
@@ -101,7 +103,11 @@ def _step_hook(name: str, replacement: Function, digest: str) -> Hook:
 
 HOOKS = (
     Hook(
-        _MODULE + "_sample_with_positions", record_logprobs, fingerprints=_RECORDING, optional=True
+        _MODULE + "_sample_with_positions",
+        record_logprobs,
+        fingerprints=_RECORDING,
+        optional=True,
+        counted=False,
     ),
     _step_hook("GenerationBatch._step", step, "730caf3d77bb960d"),
     _step_hook("PromptProcessingBatch.generate", first_step, "f4e3c881c7e7e764"),

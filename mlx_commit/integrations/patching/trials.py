@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_commit.integrations.patching.hook import Function
 
-# No two are equal, and no sum of the largest lies near a `top_p` that a probe uses.
+# No two are equal, and no sum of the largest lies near a `top_p` that a trial uses.
 _PROBABILITIES = 0.06, 0.3, 0.03, 0.2, 0.15, 0.04, 0.12, 0.1
 VOCAB = len(_PROBABILITIES)
 _DRAWS = 4096
