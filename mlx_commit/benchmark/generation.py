@@ -7,15 +7,20 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import mlx.core as mx
 
 from mlx_commit import patch
+from mlx_commit.benchmark import batches
 from mlx_commit.integrations import hub, weights
 from mlx_commit.integrations.patching.parts import DIFFUSION_MODELS
 
 TEMPERATURE, TOP_P = 0.8, 0.9
+BATCH = len(batches.SAMPLED)
+_DRAFTS = 3  # As in mlx-lm's commands.
 _ROUNDS = 3
 _WARM_UP_TOKENS = 2
 
@@ -30,14 +35,15 @@ class Host(NamedTuple):
     name: str
     stream: Stream
     sides: dict[str, Side]
+    requests: int = 1
 
 
 @dataclass(frozen=True)
 class Speed:
     side: str
     sampled: bool
-    tokens: int
-    tokens_per_second: float
+    tokens: int  # Of one request.
+    tokens_per_second: float  # Of all.
     peak_bytes: int  # The weights included.
     text: str
     agrees: bool | None  # With the unpatched text. None for that text itself, and when sampled.
@@ -50,14 +56,21 @@ class _Generation(NamedTuple):
     peak_bytes: int
 
 
-def load(name: str, prompt: str, *, trust_remote_code: bool = False) -> Host:
-    """mlx-vlm runs diffusion and vision models, and mlx-lm the others."""
+def load(
+    name: str, prompt: str, *, drafter: str | None = None, trust_remote_code: bool = False
+) -> dict[str, Host]:
+    """The ways to run a model: "alone", and where they apply, "batch" and "drafted".
+
+    mlx-vlm runs diffusion and vision models, and mlx-lm the others.
+    """
     config = hub.read_config(name)
     if config["model_type"] not in DIFFUSION_MODELS:
         hub.require_kind(name, "causal", "diffusion")
         if not config.get("vision_config"):
-            return _load_with_mlx_lm(name, prompt, trust_remote_code)
-    return _load_with_mlx_vlm(name, prompt, trust_remote_code, config["model_type"])
+            return _load_with_mlx_lm(name, prompt, drafter, trust_remote_code)
+    elif drafter is not None:
+        raise ValueError(f"{name} is a diffusion model, which takes no draft model.")
+    return _load_with_mlx_vlm(name, prompt, drafter, trust_remote_code, config["model_type"])
 
 
 def measure(host: Host, max_tokens: int, seconds: float | None = None) -> list[Speed]:
@@ -85,7 +98,7 @@ def measure(host: Host, max_tokens: int, seconds: float | None = None) -> list[S
             side,
             sampled,
             found[0].tokens,
-            statistics.median(run.tokens / run.seconds for run in found),
+            statistics.median(host.requests * run.tokens / run.seconds for run in found),
             max(run.peak_bytes for run in found),
             found[0].text,
             None if sampled or side == "unpatched" else found[0].text == reference,
@@ -108,7 +121,15 @@ def _generate(stream: Stream, max_tokens: int, sampled: bool, limit: float) -> _
     return _Generation(text, tokens, time.perf_counter() - start, mx.get_peak_memory())
 
 
-def _load_with_mlx_lm(name: str, prompt: str, trust_remote_code: bool) -> Host:
+def _responses(step: batches.NextTokens, tokenizer: Any, steps: int) -> Generator[Any, None, None]:
+    """One for each step of a batch, with the text of its first request."""
+    for count in range(1, steps + 1):
+        yield SimpleNamespace(text=tokenizer.decode(step()[:1]), generation_tokens=count)
+
+
+def _load_with_mlx_lm(
+    name: str, prompt: str, drafter: str | None, trust_remote_code: bool
+) -> dict[str, Host]:
     from mlx_lm import sample_utils, stream_generate
 
     from mlx_commit.integrations.causal import load_causal
@@ -116,14 +137,31 @@ def _load_with_mlx_lm(name: str, prompt: str, trust_remote_code: bool) -> Host:
     lm = load_causal(name, trust_remote_code=trust_remote_code)
     token_ids = list(lm.encode(prompt))
 
-    def stream(max_tokens: int, sampled: bool) -> Generator[Any, None, None]:
+    def stream(max_tokens: int, sampled: bool, **drafting: Any) -> Generator[Any, None, None]:
         sampler = sample_utils.make_sampler(*((TEMPERATURE, TOP_P) if sampled else ()))
-        yield from stream_generate(lm.module, lm.tokenizer, token_ids, max_tokens, sampler=sampler)
+        yield from stream_generate(
+            lm.module, lm.tokenizer, token_ids, max_tokens, sampler=sampler, **drafting
+        )
 
-    return Host("mlx-lm", stream, {"unpatched": nullcontext, "patched": partial(patch, "mlx_lm")})
+    def batch(max_tokens: int, sampled: bool) -> Generator[Any, None, None]:
+        requests = batches.SAMPLED if sampled else batches.GREEDY
+        step = batches.lm_batch(lm.module, token_ids, requests)
+        return _responses(step, lm.tokenizer, max_tokens)
+
+    alone = Host("mlx-lm", stream, {"unpatched": nullcontext, "patched": partial(patch, "mlx_lm")})
+    ways = {"alone": alone, "batch": alone._replace(stream=batch, requests=BATCH)}
+    if drafter is not None:
+        small = load_causal(drafter, trust_remote_code=trust_remote_code)
+        if small.tokenizer.vocab_size != lm.tokenizer.vocab_size:
+            raise ValueError(f"{drafter} cannot draft for {name}: their tokenizers differ.")
+        drafting = {"draft_model": small.module, "num_draft_tokens": _DRAFTS}
+        ways["drafted"] = alone._replace(stream=partial(stream, **drafting))
+    return ways
 
 
-def _load_with_mlx_vlm(name: str, prompt: str, trust_remote_code: bool, model_type: str) -> Host:
+def _load_with_mlx_vlm(
+    name: str, prompt: str, drafter: str | None, trust_remote_code: bool, model_type: str
+) -> dict[str, Host]:
     import mlx_vlm
 
     folder = hub.model_folder(name, trust_remote_code=trust_remote_code)
@@ -136,14 +174,33 @@ def _load_with_mlx_vlm(name: str, prompt: str, trust_remote_code: bool, model_ty
     # Nemotron can also write one token at a time, and does unless told otherwise.
     mode = {"generation_mode": "diffusion"} if model_type == "nemotron_labs_diffusion" else {}
 
-    def stream(max_tokens: int, sampled: bool) -> Generator[Any, None, None]:
+    def stream(max_tokens: int, sampled: bool, **drafting: Any) -> Generator[Any, None, None]:
         options = {"temperature": TEMPERATURE, "top_p": TOP_P} if sampled else {"temperature": 0.0}
         yield from mlx_vlm.stream_generate(
-            model, processor, text, max_tokens=max_tokens, **options, **mode
+            model, processor, text, max_tokens=max_tokens, **options, **mode, **drafting
         )
+
+    def batch(max_tokens: int, sampled: bool) -> Generator[Any, None, None]:
+        tokenizer = getattr(processor, "tokenizer", processor)
+        request = {"temp": TEMPERATURE, "top_p": TOP_P} if sampled else {"temp": 0.0}
+        with mock.patch.object(tokenizer.stopping_criteria, "eos_token_ids", []):
+            token_ids = tokenizer.encode(text)
+            step = batches.vlm_server_batches(model, processor, token_ids, [request], BATCH)
+            yield from _responses(step, tokenizer, max_tokens)
 
     part = model_type if model_type in DIFFUSION_MODELS else "mlx_vlm.sampling"
     sides: dict[str, Side] = {"unpatched": nullcontext, "patched": partial(patch, part)}
     if model_type == "diffusion_gemma":
         sides["patched, sparse"] = partial(patch, part, self_conditioning="sparse")
-    return Host("mlx-vlm", stream, sides)
+    alone = Host("mlx-vlm", stream, sides)
+    if model_type in DIFFUSION_MODELS:
+        return {"alone": alone}
+    ways = {"alone": alone, "batch": alone._replace(stream=batch, requests=BATCH)}
+    if drafter is not None:
+        from mlx_vlm.speculative.drafters import load_drafter, validate_drafter_compatibility
+
+        with hub.loading(drafter):
+            small, kind = load_drafter(drafter, trust_remote_code=trust_remote_code)
+            validate_drafter_compatibility(model, hub.prepare_weights(small), kind)
+        ways["drafted"] = alone._replace(stream=partial(stream, draft_model=small, draft_kind=kind))
+    return ways

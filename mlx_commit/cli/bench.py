@@ -32,7 +32,10 @@ _DEFAULT_PROMPT = "Write a long story about a lighthouse keeper."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", help="metal, cuda, cpu or fallback (default: the active one)")
+    parser.add_argument(
+        "--backend",
+        help="metal, cuda, cpu or fallback; plain MLX runs on its device (default: the active one)",
+    )
     parser.add_argument(
         "--only", default="", metavar="TEXT", help="run the rows whose name contains this"
     )
@@ -40,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds",
         type=float,
         metavar="N",
-        help="about how long to time each contender in a row, on a smaller input if need be "
+        help="about how long to time each contender in a row, halving the input if need be; a run "
+        "may take N a contender, 2N a row and 10 more. With --model it shortens the text "
         f"(default: {_DEFAULT_SECONDS}, at full size)",
     )
     output = parser.add_mutually_exclusive_group()
@@ -48,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument(
         "--markdown",
         action="store_true",
-        help="print a report for an issue, with the chip and the self-checks",
+        help="print a report for an issue, with the chip and the self-checks; a failed one gives "
+        "status 1",
     )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help=f"draw the times ({', '.join(_IMAGE_SUFFIXES)})"
@@ -57,7 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     work.add_argument(
         "--model",
         metavar="NAME",
-        help="generate with this hub name or folder through its host, patched and unpatched",
+        help="generate with this hub name or folder through its host, patched and unpatched: "
+        "greedy and at temperature 0.8 with top_p 0.9, alone and in a batch of eight",
     )
     work.add_argument(
         "--whole-step",
@@ -65,6 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time a DiffusionGemma step with random weights, which takes about 4 GB of memory",
     )
     model = parser.add_argument_group("with --model")
+    model.add_argument(
+        "--draft-model", metavar="NAME", help="also time speculative decoding with this drafter"
+    )
     model.add_argument("--prompt", metavar="TEXT", help="default: a request for a story")
     model.add_argument(
         "--max-tokens", type=options.positive_int, metavar="N", help=f"default: {_DEFAULT_TOKENS}"
@@ -146,11 +155,17 @@ def _time_model(args: argparse.Namespace) -> Findings:
     from mlx_commit.benchmark import generation
 
     prompt = args.prompt or _DEFAULT_PROMPT
-    host = generation.load(args.model, prompt, trust_remote_code=args.trust_remote_code)
-    _progress(f"Generating through {host.name}, patched and unpatched")
-    speeds = generation.measure(host, args.max_tokens or _DEFAULT_TOKENS, args.seconds)
+    ways = generation.load(
+        args.model, prompt, drafter=args.draft_model, trust_remote_code=args.trust_remote_code
+    )
+    speeds = {}
+    for way, host in ways.items():
+        _progress(f"Generating through {host.name}, patched and unpatched: {way}")
+        speeds[way] = generation.measure(host, args.max_tokens or _DEFAULT_TOKENS, args.seconds)
     sampling = f"temperature {generation.TEMPERATURE} with top_p {generation.TOP_P}"
-    return bench_report.of_model(args.model, host.name, speeds, sampling)
+    if "batch" in ways:
+        sampling += f". A batch holds {generation.BATCH} requests, which in mlx-lm differ in these"
+    return bench_report.of_model(args.model, ways["alone"].name, speeds, sampling)
 
 
 def _time_whole_step() -> Findings:
@@ -183,8 +198,8 @@ def _check(args: argparse.Namespace, backend: str) -> None:
         raise ValueError(f"--seconds must be a positive number, not {args.seconds}")
     if (args.only or args.plot) and (args.model is not None or args.whole_step):
         raise ValueError("--only and --plot are for the ops; leave out --model and --whole-step")
-    if args.model is None and (args.prompt is not None or args.max_tokens):
-        raise ValueError("--prompt and --max-tokens need --model")
+    if args.model is None and (args.prompt is not None or args.max_tokens or args.draft_model):
+        raise ValueError("--draft-model, --prompt and --max-tokens need --model")
     if args.prompt is not None and not args.prompt.strip():
         raise ValueError("--prompt is empty; give a text, or leave the flag out")
     if args.whole_step and args.seconds:

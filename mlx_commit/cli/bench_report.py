@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~#@$]")
 
 
-class Table(NamedTuple):
+class Grid(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[object]]
 
@@ -27,25 +27,25 @@ class Findings(NamedTuple):
     """The same results twice: as JSON's keys, and as sentences and tables."""
 
     record: dict[str, Any]
-    blocks: list[str | Table]
+    blocks: list[str | Grid]
 
 
-def print_text(blocks: Sequence[str | Table]) -> None:
+def print_text(blocks: Sequence[str | Grid]) -> None:
     for block in blocks:
-        if isinstance(block, Table):
+        if isinstance(block, Grid):
             print_table(*block)
         else:
             print(printable(block), end="\n\n")
 
 
-def print_markdown(blocks: Sequence[str | Table]) -> None:
+def print_markdown(blocks: Sequence[str | Grid]) -> None:
     print("### mlx-commit bench", end="\n\n")
     for block in blocks:
-        lines = _markdown_table(block) if isinstance(block, Table) else [_escaped(block)]
+        lines = _markdown_table(block) if isinstance(block, Grid) else [_escaped(block)]
         print(*lines, sep="\n", end="\n\n")
 
 
-def _markdown_table(table: Table) -> Iterator[str]:
+def _markdown_table(table: Grid) -> Iterator[str]:
     rule = ["---", *["---:"] * (len(table.headings) - 1)]
     for row in (table.headings, rule, *table.rows):
         yield f"| {' | '.join(_escaped(str(cell)) for cell in row)} |"
@@ -57,7 +57,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"(?<=[^\W_])\\_(?=[^\W_])", "_", _MARKUP.sub(r"\\\g<0>", text))
 
 
-def of_self_checks(checks: Mapping[str, Mapping[str, str | None]]) -> list[str | Table]:
+def of_self_checks(checks: Mapping[str, Mapping[str, str | None]]) -> list[str | Grid]:
     rows = [
         [backend, f"{sum(not fault for fault in results.values())} of {len(results)}"]
         for backend, results in checks.items()
@@ -69,7 +69,7 @@ def of_self_checks(checks: Mapping[str, Mapping[str, str | None]]) -> list[str |
         if fault
     ]
     return (
-        [Table(["self-checks", "kernels that pass"], rows), *faults]
+        [Grid(["self-checks", "kernels that pass"], rows), *faults]
         if rows
         else ["No self-check can run."]
     )
@@ -88,7 +88,7 @@ def of_ops(
         }
         for row in rows
     ]
-    times = Table(
+    times = Grid(
         ["work", "time", "vs eager", "vs compiled", "GB/s", "of bandwidth", "peak", "eager peak"],
         [
             [
@@ -104,7 +104,7 @@ def of_ops(
             for row in rows
         ],
     )
-    blocks: list[str | Table] = [
+    blocks: list[str | Grid] = [
         f"One trivial op takes {_time(floors['op_seconds'])}. "
         f"Bandwidth is {bandwidth / 1e9:.1f} GB/s, from {floors['method']}.",
         times,
@@ -115,29 +115,37 @@ def of_ops(
             for row in rows
             for seconds in [row.threadgroup_seconds]
         ]
-        blocks.append(Table(["threads per group", *map(str, sizes), "best"], by_size))
+        blocks.append(Grid(["threads per group", *map(str, sizes), "best"], by_size))
     if skipped:
         blocks.append(f"Out of time, which a larger --seconds gives: {'; '.join(skipped)}")
     return Findings({"floors": floors, "results": results, "skipped": skipped}, blocks)
 
 
-def of_model(name: str, host: str, speeds: Sequence[Speed], sampling: str) -> Findings:
-    unpatched = {row.sampled: row.tokens_per_second for row in speeds if row.side == "unpatched"}
-    table = Table(
+def of_model(
+    name: str, host: str, speeds: Mapping[str, Sequence[Speed]], sampling: str
+) -> Findings:
+    """`speeds` has those of each way to run the model."""
+    rows = [(way, row) for way, each in speeds.items() for row in each]
+    unpatched = {(way, x.sampled): x.tokens_per_second for way, x in rows if x.side == "unpatched"}
+    table = Grid(
         ["decode", "tokens", "tokens/s", "vs unpatched", "peak", "same text"],
         [
             [
-                f"{'sampled' if row.sampled else 'greedy'}, {row.side}",
+                f"{'sampled' if row.sampled else 'greedy'}, {row.side}"
+                + ("" if way == "alone" else f", {way}"),
                 row.tokens,
                 f"{row.tokens_per_second:.1f}",
-                f"{row.tokens_per_second / base:.2f}x" if (base := unpatched[row.sampled]) else "",
+                f"{row.tokens_per_second / base:.2f}x"
+                if (base := unpatched[way, row.sampled])
+                else "",
                 _size(row.peak_bytes),
                 {None: "", True: "yes", False: "no"}[row.agrees],
             ]
-            for row in speeds
+            for way, row in rows
         ],
     )
-    record = {"name": name, "host": host, "results": [dataclasses.asdict(row) for row in speeds]}
+    results = {way: [dataclasses.asdict(row) for row in each] for way, each in speeds.items()}
+    record = {"name": name, "host": host, "results": results.pop("alone"), **results}
     return Findings({"model": record}, [f"{name} through {host}. Sampled is {sampling}.", table])
 
 
@@ -152,7 +160,7 @@ def of_whole_step(shape: Sequence[int], step: WholeStep) -> Findings:
         }
         for side, cost in step.sides.items()
     ]
-    table = Table(
+    table = Grid(
         ["step", "time", "over the head", "peak", "the host's tokens"],
         [
             [

@@ -1,5 +1,6 @@
 """Start a command of mlx-lm or mlx-vlm with our ops under it.
 
+When it ends, a line says how many calls our kernels served, and why any were left to the host.
 For example: mlx-commit run mlx_lm.server --model HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
@@ -53,6 +54,9 @@ def run(args: argparse.Namespace) -> int:
             status = main()
     finally:
         sys.argv = own_arguments
+        # `--help` and a usage error have nothing to report.
+        if applied.served or applied.declined or not isinstance(sys.exception(), SystemExit):
+            note(f"mlx-commit: {_counts(applied)}")
     return status if isinstance(status, int) else 0
 
 
@@ -73,6 +77,13 @@ def _command(name: str, arguments: list[str]) -> tuple[metadata.EntryPoint, list
             f"There is no {name!r}. Choose one of: {', '.join(sorted(commands.names))}."
         )
     return commands[name], arguments
+
+
+def _counts(applied: "Patch") -> str:
+    served, declined = applied.served.total(), applied.declined.total()
+    reasons = "; ".join(f"{why} ({count})" for why, count in applied.declined.most_common())
+    line = f"calls served by our kernels: {served}. Left to the host: {declined}"
+    return f"{line}, for {reasons}." if declined else f"{line}."
 
 
 def _summary(host: str, applied: "Patch", self_conditioning: str) -> str:

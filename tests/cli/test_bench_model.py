@@ -32,8 +32,22 @@ def test_a_model_runs_through_its_host(capsys, tmp_path, save, host, sides):
 
 def test_the_table_of_a_model(capsys, tmp_path):
     status, out, _ = run(capsys, "bench", "--model", saved_models.save_llama(tmp_path), *SHORT)
-    (line,) = (line for line in out.splitlines() if line.startswith("greedy, patched"))
-    assert status == 0 and "tokens/s" in out and line.endswith("yes")
+    alone, batch = (line for line in out.splitlines() if line.startswith("greedy, patched"))
+    assert status == 0 and "tokens/s" in out and alone.endswith("yes") and "batch" in batch
+
+
+def test_a_batch_and_a_drafter_are_timed_too(capsys, tmp_path):
+    folder = saved_models.save_llama(tmp_path)
+    arguments = "--model", folder, "--draft-model", folder, *SHORT, "--seconds", 0.01, "--json"
+    model = run(capsys, "bench", *arguments).json()["model"]
+    for way in ("batch", "drafted"):
+        assert [row["agrees"] for row in model[way]] == [None, True, None, None]
+        assert all(row["tokens_per_second"] > 0 for row in model[way])
+
+
+def test_a_diffusion_model_takes_no_drafter(capsys, tmp_path):
+    folder = saved_models.save_diffusion_gemma(tmp_path)
+    assert "no draft" in run(capsys, "bench", "--model", folder, "--draft-model", folder).error()
 
 
 def test_a_model_that_no_host_generates_with_is_refused(capsys, tmp_path):
@@ -60,6 +74,7 @@ def scripted(monkeypatch):
 def test_speed_and_disagreement_are_reported(scripted):
     speeds = generation.measure(scripted, 10)
     assert [row.tokens_per_second for row in speeds] == [1, 2, 1, 2]
+    assert generation.measure(scripted._replace(requests=8), 10)[0].tokens_per_second == 8
     assert [row.agrees for row in speeds] == [None, False, None, None]
 
 

@@ -1,5 +1,7 @@
+import re
 import sys
 
+import mlx.core as mx
 import pytest
 from mlx_lm import sample_utils
 from mlx_vlm.models.llada2_moe.language import LanguageModel
@@ -14,13 +16,38 @@ def generation(tmp_path):
     return "--model", saved_models.save_llama(tmp_path), "--prompt", "<5> <9>", "--max-tokens", 4
 
 
-def test_it_says_in_one_line_what_it_patched_and_runs_the_command(capsys, generation):
+def test_it_says_what_it_patched_and_then_what_it_served(capsys, generation):
     before = sys.argv, sample_utils.apply_top_p
-    outcome = run(capsys, "run", "mlx_lm.generate", *generation, "--temp", 1, "--verbose", "false")
+    outcome = run(
+        capsys,
+        "run",
+        "mlx_lm.generate",
+        *generation,
+        "--temp",
+        1,
+        "--top-p",
+        0.9,
+        "--verbose",
+        "false",
+    )
     assert (outcome.status, len(outcome.out.split())) == (0, 4)
-    assert outcome.err.startswith("mlx-commit: patched mlx-lm 0.")
-    assert outcome.err.count("\n") == 1
+    patched, served = outcome.err.splitlines()
+    assert patched.startswith("mlx-commit: patched mlx-lm 0.")
+    assert re.fullmatch(
+        r"mlx-commit: calls served by our kernels: [45]\. Left to the host: 0\.", served
+    )
     assert (sys.argv, sample_utils.apply_top_p) == before
+
+
+def test_ctrl_c_still_says_why_calls_were_left_to_the_host(capsys, generation, monkeypatch):
+    def interrupted(*_, **__):
+        sample_utils.make_sampler()(mx.zeros((1, 8)))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sys.modules["mlx_lm.generate"], "generate", interrupted)
+    outcome = run(capsys, "run", "mlx_lm.generate", *generation)
+    assert outcome.status == 130
+    assert "our kernels: 0. Left to the host: 1, for a greedy token" in outcome.err
 
 
 def test_flags_after_the_module_are_the_commands_own(capsys):
