@@ -5,6 +5,8 @@ nothing is evaluated. The arrays that the work reads must be made beforehand.
 """
 
 import dataclasses
+import io
+import re
 import statistics
 import time
 from collections import Counter
@@ -65,10 +67,16 @@ def build_seconds(calls, rounds=100, turns=15):
 
 def graph_nodes(call):
     """How often each primitive occurs in a call's graph. Our launches are "CustomKernel"."""
-    # A kernel's rules cannot be exported, and launch nothing.
+    dot = io.StringIO()  # Unlike an export, it can name contiguous and compiled primitives.
+
+    def work():
+        mx.export_to_dot(dot, *arrays_in(call()))
+        return []
+
+    # A kernel's rules launch nothing.
     with mock.patch.object(mx, "custom_function", _WithoutRules):
-        records = _while_exporting(lambda: arrays_in(call()))
-    return Counter(record["name"] for record in records if record["type"] == "primitive")
+        _while_exporting(work)
+    return Counter(re.findall(r'label ?="(\w+)', dot.getvalue()))
 
 
 class _WithoutRules:

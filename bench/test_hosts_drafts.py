@@ -1,0 +1,63 @@
+"""How many tokens a pass of the target gives in the hosts' speculative loops, patched and not."""
+
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+
+from mlx_commit import patch
+
+drafting = pytest.importorskip("bench.drafting")
+dflash = pytest.importorskip("mlx_vlm.speculative.dflash")
+server = pytest.importorskip("mlx_vlm.server.generation")
+vlm_speculation = pytest.importorskip("mlx_commit.integrations.patching.vlm_speculation")
+
+pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
+
+WORK = f"SmolLM2 135M for 360M, {drafting.DRAFTS} drafts, temperature 1, tokens a pass"
+STORY = (
+    "Once upon a time, in a village by the sea, there lived a lighthouse keeper named Tom. Every "
+    "night he climbed the stairs to light the lamp, and every morning he wrote down the ships that "
+    "had passed. One winter a storm broke the great glass, and the village had no money to mend "
+    "it. So Tom asked each family for a candle, and they stood on the cliff until the boats came."
+)
+
+
+def test_mlx_lm(target):
+    theirs = drafting.unpatched()
+    with patch("mlx_lm") as applied:
+        ours = drafting.through_mlx_lm()
+    assert "mlx_lm.generate.speculative_generate_step" in applied.served
+    target(f"mlx-lm, {WORK}, unpatched", theirs, unit="")
+    target(f"mlx-lm, {WORK}, patched over that", ours / theirs, at_least=1.55)
+
+
+def test_mlx_vlms_dflash_rounds(target):
+    """No DFlash drafter is small enough. Both models read one text, and their logits stand in."""
+    large, small = drafting.models()
+    ids, count = mx.array([large.tokenizer.encode(STORY)]), drafting.DRAFTS
+    logits, draft_logits = large.module(ids), small.module(ids)
+    starts = [*range(ids.size - count)] * 3
+
+    def tokens_a_pass():
+        sampler = server._PositionedTargetSampler(temperature=1.0, top_p=1.0, seed=None)
+        rounds = vlm_speculation.start_rounds(SimpleNamespace, sampler=sampler, draft_kind="dflash")
+        sampler, tokens = rounds.sampler, 0
+        for number, start in enumerate(starts):
+            draw, place = sampler, [number * (count + 1)]
+            if hasattr(sampler, "sample_target"):
+                draw = dflash._PositionedDraftSampler(sampler, row_ids=[0], positions=place)
+            drafts = draw(draft_logits[:, start : start + count])
+            seen = logits[:, start : start + count + 1]
+            _, (kept,) = dflash._sample_dflash_target_walk(
+                seen, drafts, sampler, [count + 1], row_ids=[0], base_positions=place
+            )
+            tokens += len(kept)
+        return tokens / len(starts)
+
+    theirs = tokens_a_pass()
+    with patch("mlx_vlm.sampling") as applied:
+        ours = tokens_a_pass()
+    assert applied.served.total() == len(starts)
+    target(f"mlx-vlm, {WORK}, unpatched", theirs, unit="")
+    target(f"mlx-vlm, {WORK}, patched over that", ours / theirs, at_least=1)
