@@ -49,7 +49,7 @@ class Counter:
 def time_loops(run):
     width, vocab = run.shape(256, 262144)
     model, count = Counter(vocab, max(width // 16, 2)), 2 * width
-    stopping = Stopping(count, max_repeats=None)
+    stopping = Stopping(count)
     starts = {
         "decode_canvas": lambda: decode_canvas(
             model.canvas, [PROMPT], Canvas(width, vocab), stopping

@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
 BATCH, WIDTH, VOCAB = 8, 256, 1024
 PASSES, TOKENS = 64, 2048
 PROMPTS = [(row,) for row in range(BATCH)]
-ENDLESS = Stopping(10**9, max_repeats=None)  # a free model repeats itself
+ENDLESS = Stopping(10**9)
 HEAD_VOCAB, HEAD_DIM = 262144, 2816
 
 
@@ -65,13 +65,19 @@ def test_a_canvas_step_against_its_ops(target, sure):
     def ops():
         return commit_step(token_stats(logits, temperature=0), state, policy)
 
+    def floor():
+        """The ops, and what the model's next call needs as ints: the proposal and fresh noise."""
+        decision, _ = ops()
+        decision.commit_token_ids.tolist()
+        mx.random.randint(0, VOCAB, (BATCH, sure)).tolist()
+
     def start():
         return decode_canvas(lambda *_: (logits, None), PROMPTS, Canvas(WIDTH, VOCAB), ENDLESS)
 
     step = next_pass(start, BATCH)
     assert step() == ops()[0].commit_lengths.tolist() == [sure] * BATCH
-    work = f"decode_canvas, {BATCH} x {WIDTH}, committing {sure} a row: a step over its ops"
-    target(work, ratio(step, ops), at_most=1.5)
+    work = f"decode_canvas, {BATCH} x {WIDTH}, committing {sure} a row: a step over its floor"
+    target(work, ratio(step, floor), at_most=1.5)
 
 
 @pytest.mark.parametrize("loop", [decode_canvas, decode_blocks])
@@ -120,10 +126,12 @@ def test_a_drafted_pass_is_flat_in_the_context(target, drafts, monkeypatch):
         assert first == tuple((prompt[-1] + 1 + i) % VOCAB for i in range(len(first)))
         return lambda: next(decoding).length
 
-    seconds = median_seconds({length: drafted_pass(length) for length in (2000, 32000)})
-    work = f"a pass with drafts that {drafts}, 32,000 tokens of context"
-    target(f"{work}: time, ops included", seconds[32000] * 1e3, at_most=0.5, unit=" ms")
-    target(f"{work}: time over 2,000", seconds[32000] / seconds[2000], at_most=1.2)
+    # The lookup weighs up to 32 earlier copies of a token, which takes 32,000 of these to reach.
+    # From there on, nothing in a pass may grow.
+    seconds = median_seconds({length: drafted_pass(length) for length in (32_000, 320_000)})
+    work = f"a pass with drafts that {drafts}"
+    target(f"{work}, 32,000 tokens of context", seconds[32_000] * 1e3, at_most=0.5, unit=" ms")
+    target(f"{work}, ten times that context", seconds[320_000] / seconds[32_000], at_most=1.2)
 
 
 def test_a_diffusion_gemma_step_against_its_head(target):

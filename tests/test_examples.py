@@ -39,6 +39,15 @@ def test_a_quantised_drafter_saves_passes_of_its_target(capsys):
     assert int(tokens) >= 1.5 * int(passes)
 
 
+@pytest.mark.models
+def test_continuous_batching(capsys):
+    require_model(SMOLLM)
+    answers = dict(line.split(" -> ") for line in output_of("continuous_batching.py", capsys))
+    assert len(answers) == 4
+    assert "Paris" in answers["What is the capital of France?"]
+    assert answers["In which year did people first land on the Moon?"].strip("'").isdigit()
+
+
 def test_block_samplers(capsys):
     lines = output_of("block_samplers.py", capsys)
     assert [line.split(": ")[1] for line in lines] == ["Blocks fill in any order"] * 4

@@ -57,11 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_self_conditioning_argument(
         parser, "compare sparse with exact, both decoding in the candidate's mode"
     )
+    options.add_draft_arguments(parser)
     options.add_commit_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    commit = options.commit_from(args)
+    commit, args.mode = options.commit_from(args), options.mode_from(args)
     if commit is not None and args.mode in ("greedy", "draft"):
         raise ValueError(f"a policy or --rule needs --mode canvas or blocks, not {args.mode}")
     options.check_self_conditioning(args)
@@ -90,6 +91,7 @@ def _load_decoders(
     from mlx_commit.evaluation.decoders import Decoder, load_model, quantized_copy
 
     trusted = args.trust_remote_code
+    drafter = options.drafter_from(args, args.candidate or args.model)
     original = load_model(args.model, trust_remote_code=trusted, prompts=prompts)
     lm = load_model(args.candidate, trust_remote_code=trusted) if args.candidate else original
     errors: list[TensorError] = []
@@ -107,7 +109,8 @@ def _load_decoders(
     if is_sparse:
         reference = Decoder(original, mode, commit, args.max_tokens)
         lm = lm.with_self_conditioning(args.self_conditioning)
-    return reference, Decoder(lm, mode, commit, args.max_tokens), errors
+    candidate = Decoder(lm, mode, commit, args.max_tokens, args.num_draft_tokens, drafter)
+    return reference, candidate, errors
 
 
 def _predicate_from(args: argparse.Namespace) -> "QuantPredicate | None":
@@ -164,6 +167,7 @@ def _describe_candidate(args: argparse.Namespace, mode: str) -> str:
         args.bits and f"{args.bits}-bit weights",
         args.plan and f"weights planned by {args.plan}",
         args.self_conditioning != "exact" and f"{args.self_conditioning} self-conditioning",
+        args.draft_model and f"drafts from {args.draft_model}",
         f"{mode} mode",
     )
     return ", ".join(filter(None, parts))

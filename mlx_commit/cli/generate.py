@@ -4,11 +4,12 @@ The text goes to standard output and the figures to standard error.
 """
 
 import argparse
+import dataclasses
 
 from mlx_commit.cli import options, report
 from mlx_commit.cli.outputs import check_output
 from mlx_commit.cli.terminal import note, printable
-from mlx_commit.decoding import PromptLookup, Stopping
+from mlx_commit.decoding import Stopping
 from mlx_commit.decoding.trace import write_trace
 from mlx_commit.integrations.request import MODES, Request, Run
 
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mode",
         choices=MODES,
-        help="one token a pass, checked prompt-lookup drafts, a rolling canvas, or fixed blocks "
+        help="one token a pass, checked drafts, a rolling canvas, or fixed blocks "
         "(default: draft for a causal model, blocks for DiffusionGemma, and canvas for a masked "
         "model or with a policy)",
     )
@@ -51,12 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TOKEN",
         help="more tokens to stop at, each an id, a vocabulary entry or the text of one token",
     )
-    parser.add_argument(
-        "--num-draft-tokens",
-        type=options.positive_int,
-        default=PromptLookup.max_tokens,
-        metavar="N",
-        help="the longest draft (default: %(default)s)",
+    grammar = parser.add_mutually_exclusive_group()
+    grammar.add_argument("--json-schema", metavar="FILE", help="write JSON that fits this schema")
+    grammar.add_argument(
+        "--regex", metavar="PATTERN", help="write text that matches this as a whole"
     )
     parser.add_argument(
         "--width",
@@ -68,25 +67,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "sparse is quicker but approximate, and `eval` shows by how much"
     )
     report.add_output_arguments(parser)
+    options.add_draft_arguments(parser)
     options.add_sampling_arguments(parser)
     options.add_repetition_arguments(parser)
     options.add_commit_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    request = _read_request(args)
+    request, grammar = _read_request(args), _read_grammar(args)
 
     from mlx_commit.integrations.families import family_of, load_language_model
 
     # Say so before any weights are fetched.
     if request.mode in ("greedy", "draft") and not family_of(args.model).writes_in_order:
-        raise ValueError(f"--mode {request.mode} needs a causal model; leave it out for this one")
+        flag = "--draft-model" if args.draft_model else f"--mode {request.mode}"
+        raise ValueError(f"{flag} needs a causal model; leave it out for this one")
+    if grammar and family_of(args.model).fills_holes:
+        raise ValueError("a masked model takes no --json-schema and no --regex")
     options.check_self_conditioning(args)
+    request = dataclasses.replace(request, drafter=options.drafter_from(args, args.model))
     lm = load_language_model(
         args.model, trust_remote_code=args.trust_remote_code, check=lambda lm: lm.start(request)
     )
     if args.self_conditioning != "exact":
         lm = lm.with_self_conditioning(args.self_conditioning)
+    if grammar:
+        from mlx_commit.integrations.grammars import matcher
+
+        sampling = dataclasses.replace(request.sampling, grammar=matcher(lm, grammar))
+        request = dataclasses.replace(request, sampling=sampling)
     started, stopwatch = lm.start(request), report.Stopwatch()
     if started.warning:
         note(started.warning)
@@ -126,10 +135,12 @@ def _read_request(args: argparse.Namespace) -> Request:
         raise ValueError("the prompt is empty")
     for text in (args.system_prompt or "", *args.extra_eos_token):
         options.checked_text(text)
-    check_output(args.trace, others=[args.policy], models=[args.model])
+    check_output(
+        args.trace, others=[args.policy, args.json_schema], models=[args.model, args.draft_model]
+    )
     return Request(
         prompt,
-        args.mode,
+        options.mode_from(args),
         options.commit_from(args),
         options.sampling_from(args),
         max_tokens=args.max_tokens,
@@ -140,6 +151,16 @@ def _read_request(args: argparse.Namespace) -> Request:
         chat=not args.ignore_chat_template,
         extra_stops=tuple(args.extra_eos_token),
     )
+
+
+def _read_grammar(args: argparse.Namespace) -> str | None:
+    if args.json_schema is None and args.regex is None:
+        return None
+    from mlx_commit.integrations import grammars
+
+    if args.regex is None:
+        return grammars.read_json_schema(args.json_schema)
+    return grammars.from_regex(options.checked_text(args.regex))
 
 
 def _report(

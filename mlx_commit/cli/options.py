@@ -15,8 +15,9 @@ from mlx_commit import (
     Threshold,
     TopK,
 )
-from mlx_commit.decoding import Commit, Sampling
+from mlx_commit.decoding import Commit, ModelDrafter, PromptLookup, Sampling
 from mlx_commit.decoding.settings import MaxRepeats
+from mlx_commit.integrations.request import Mode
 
 # About four million tokens.
 MAX_TEXT_CHARACTERS = 16_000_000
@@ -85,6 +86,40 @@ def check_self_conditioning(args: argparse.Namespace) -> None:
 
         if not family_of(args.model).has_self_conditioning:
             raise ValueError(f"--self-conditioning is for DiffusionGemma; {args.model} has none")
+
+
+def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("drafts, for a causal model")
+    group.add_argument(
+        "--draft-model",
+        metavar="MODEL",
+        help="a smaller model with the same tokenizer, to draft in place of prompt lookup",
+    )
+    group.add_argument(
+        "--num-draft-tokens",
+        type=positive_int,
+        metavar="N",
+        help=f"the longest draft (default: {PromptLookup.max_tokens}, "
+        f"or {ModelDrafter.max_tokens} with --draft-model)",
+    )
+
+
+def mode_from(args: argparse.Namespace) -> Mode | None:
+    """The mode that `--mode` asks for, or that `--draft-model` implies."""
+    if args.draft_model and args.mode not in (None, "draft"):
+        raise ValueError(f"--draft-model needs --mode draft, not --mode {args.mode}")
+    mode: Mode | None = "draft" if args.draft_model else args.mode
+    return mode
+
+
+def drafter_from(args: argparse.Namespace, target: str) -> ModelDrafter | None:
+    """Load `--draft-model`. Call it first, so that a wrong tokenizer costs no wait for weights."""
+    if not args.draft_model:
+        return None
+    from mlx_commit.integrations.causal import load_draft_model
+
+    lm = load_draft_model(args.draft_model, target, trust_remote_code=args.trust_remote_code)
+    return lm.drafter(args.num_draft_tokens or ModelDrafter.max_tokens)
 
 
 def add_commit_arguments(parser: argparse.ArgumentParser, *, waiting: bool = True) -> None:

@@ -5,7 +5,7 @@ from mlx_commit.decoding.autoregressive import decode_tokens
 from mlx_commit.decoding.blocks import Blocks, decode_blocks
 from mlx_commit.decoding.canvas import Canvas, decode_canvas
 from mlx_commit.decoding.decision import Commit
-from mlx_commit.decoding.drafters import PromptLookup
+from mlx_commit.decoding.drafters import ModelDrafter, PromptLookup
 from mlx_commit.decoding.protocols import (
     BlockModel,
     BlockRow,
@@ -48,6 +48,7 @@ __all__ = [
     "Grammar",
     "LastStep",
     "MaskedModel",
+    "ModelDrafter",
     "Progress",
     "PromptLookup",
     "Result",

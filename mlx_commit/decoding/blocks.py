@@ -118,7 +118,8 @@ def decode_blocks(
 
     Each step accepts what the rule `commit` does, and the best `blocks.tokens`. With neither, the
     rule is `Threshold()`. A policy accepts the first open positions that fit its budget. Tokens
-    are committed as soon as they and all before them can no longer change.
+    are committed as soon as they and all before them can no longer change. If accepted tokens
+    never change and there is no early stop, a masked model is asked for its open positions only.
 
     `stopping`, `commit`, `sampling` and `seeds` are as in `decode_canvas`. `noise(row, count)`
     replaces the random ids. It is asked for a whole block, at its start and after each step but

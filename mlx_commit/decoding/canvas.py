@@ -40,7 +40,8 @@ class Canvas:
     them as they were.
 
     `state_fill` is what new positions of the model's state hold: a number, an array, `Unshifted()`
-    or a tree of those like the state. With `feedback`, the model also gets a `LastStep`.
+    or a tree of those like the state, in which one may stand for a whole branch. It is zero
+    wherever it is silent. With `feedback`, the model also gets a `LastStep`.
     """
 
     width: int
@@ -77,7 +78,11 @@ def decode_canvas(
 ) -> BatchDecoding:
     """Continue each prompt under a budget policy (by default `CommitPolicy()`) or a rule.
 
-    Where waiting cannot help, a policy jumps at once. A position that a rule accepts keeps its
+    Where waiting cannot help, on a masked or a causal canvas, a policy jumps at once. With a
+    `jump_failure_budget` below 1 a jump can come up empty. The row then fails: at once where it
+    cannot wait, and otherwise after 256 idle steps, or the policy's own limits if they are higher.
+
+    A position that a rule accepts keeps its
     token, which the model sees, and is committed once all before it are accepted too.
 
     `stopping`, `commit` and `sampling` may be lists with one for each prompt. A row's tokens never

@@ -50,12 +50,12 @@ def one_per_row(name: str, value: Any, rows: int) -> list[Any]:
     return list(value)
 
 
-def check_logits(logits: Any, *leading: int) -> None:
+def check_logits(logits: Any, *leading: int, who: str = "model") -> None:
     if isinstance(logits, mx.array) and logits.shape[:-1] == leading:
         return
     expected = f"[{', '.join(map(str, leading))}, vocab]"
     if isinstance(logits, mx.array):
-        raise ValueError(f"the model returned logits of shape {list(logits.shape)}, not {expected}")
+        raise ValueError(f"the {who} returned logits of shape {list(logits.shape)}, not {expected}")
     raise ValueError(
-        f"the model returned a {type(logits).__name__}; its logits must be one mx.array {expected}"
+        f"the {who} returned a {type(logits).__name__}; its logits must be one mx.array {expected}"
     )

@@ -56,7 +56,7 @@ class Readout:
         arrays = [*draws.stats[:5], draws.logprobs, *(draws.top or (None, None))]
         self.verdict = read_back(verdict, arrays, others)
         self._columns: list[Any] = [None if array is None else on_host(array) for array in arrays]
-        self._positions = draws.stats.entropy.shape[1]
+        self._positions = draws.stats.entropy.shape[-1]
         self._top = draws.top.ids.shape[-1] if draws.top else 0
 
     def guesses(self, place: int, width: int, *, greedy: bool, logprobs: bool, top: int) -> Guesses:

@@ -147,7 +147,7 @@ class History:
         if unsent:
             token_ids = padded_ids([record.unsent for record in records])
             lengths = mx.array([[len(record.unsent)] for record in records])
-            self._buffers = _with_tokens(self._buffers, token_ids, lengths)
+            self._buffers = with_tokens(self._buffers, token_ids, lengths)
             for record in records:
                 record.unsent = []
         return self._buffers
@@ -180,7 +180,7 @@ class History:
         return Buffers(keys, generated, recent, windows, turns)
 
 
-_with_tokens = traced(Buffers.with_tokens)
+with_tokens = traced(Buffers.with_tokens)
 
 
 def _resized(lists: mx.array, rows: mx.array, width: int) -> mx.array:

@@ -9,28 +9,33 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlx_commit import (
+    DraftMatch,
+    Proposal,
     SampledTokens,
+    VerifiedDrafts,
     sample_tokens,
     token_logprobs,
     token_stats,
     top_tokens,
     top_two_margin,
+    verify_drafts,
 )
 from mlx_commit.backends.tracing import traced
 from mlx_commit.contract.settings import INT32_MAX
 from mlx_commit.decoding.by_row import floats, options_by_row, temperatures
 from mlx_commit.decoding.checks import check_logits, checked_ids, require_type
 from mlx_commit.decoding.guesses import Draws
-from mlx_commit.decoding.history import Buffers, History
+from mlx_commit.decoding.history import Buffers, History, with_tokens
 from mlx_commit.decoding.parsers import Parser
 from mlx_commit.decoding.settings import GREEDY, Sampling
-from mlx_commit.ops.arguments import integer
+from mlx_commit.ops.arguments import all_integers, describe, integer
 from mlx_commit.ops.options import FILTERS
 
 _WORD_BYTES = 4
 _ALL_ALLOWED = 2**32 - 1
 # Draws at one place must be independent, so each adds its own multiple of this to the seed.
 _STREAM_STRIDE = 0x9E3779B9
+_VERIFYING, _DRAFTING = -1, -2  # Attempts count up from 0, and later drafts down.
 
 
 class BatchSampler:
@@ -95,10 +100,61 @@ class BatchSampler:
         check_logits(logits, len(self._samplings))
         if not self._samplings:
             return sample_tokens(logits, temperature=0)
-        options, buffers = self._options(logits), self._history.buffers(room=1)
+        options, buffers = self._options(self._vocab_of(logits)), self._history.buffers(room=1)
         drawn, buffers = _draw(logits, options, buffers, self._batch.top)
         self._appended(buffers, drawn.ids, None)
         return drawn
+
+    def draft(self, draft_logits: mx.array, earlier: mx.array | None = None) -> mx.array:
+        """Draw each row's next draft from a drafter's logits `[len(rows), vocab]`, for `verify`.
+
+        `earlier`, `[len(rows), n]`, has the drafts of this round so far. Nothing is appended.
+        """
+        check_logits(draft_logits, len(self._samplings))
+        count = 0 if earlier is None else earlier.shape[1]
+        options = _by_position(self._options_after(earlier, 1, draft_logits.shape[-1]), 1)
+        options["key"] = self._keys([_DRAFTING - count])
+        return sample_tokens(draft_logits, processed=True, **options).ids
+
+    def verify(
+        self,
+        target_logits: mx.array,
+        draft_ids: mx.array,
+        draft_logits: mx.array | None = None,
+        *,
+        stop_token_ids: Sequence[int] | mx.array = (),
+        max_length: int | mx.array | None = None,
+        append: bool = True,
+    ) -> VerifiedDrafts:
+        """`verify_drafts` by blocks, under each row's options at every position, and append that.
+
+        With `draft_logits`, the drafts must have been drawn under the same options, as `draft`
+        does. Without them, the tokens are the very ones that calling the sampler would give.
+        """
+        rows = len(self._samplings)
+        if not isinstance(draft_ids, mx.array) or draft_ids.ndim != 2 or len(draft_ids) != rows:
+            raise ValueError(
+                f"draft_ids must be an mx.array [{rows}, n], not {describe(draft_ids)}"
+            )
+        if draft_ids.size and not all_integers(draft_ids):
+            raise ValueError(f"draft_ids must be integers, not {draft_ids.dtype}")
+        count, draft_ids = draft_ids.shape[1] + 1, draft_ids.astype(mx.int32)
+        check_logits(target_logits, rows, count)
+        if not rows:
+            return verify_drafts(target_logits, draft_ids, temperature=0)
+        options = self._options_after(draft_ids, count, self._vocab_of(target_logits))
+        ends: dict[str, Any] = {"stop_token_ids": stop_token_ids, "max_length": max_length}
+        if draft_logits is None:
+            drawn = sample_tokens(target_logits.flatten(0, 1), **_by_position(options, count))
+            verified = _matched(drawn.ids.reshape(rows, count), draft_ids, DraftMatch(**ends))
+        else:
+            options |= ends | {"key": self._keys([_VERIFYING]), "method": "block"}
+            verified = verify_drafts(target_logits, draft_ids, draft_logits, **options)
+        if append:
+            if (buffers := self._history.buffers(room=count)) is not None:
+                buffers = with_tokens(buffers, verified.token_ids, verified.lengths[:, None])
+            self._appended(buffers, *verified)
+        return verified
 
     def append(self, row: int, token_ids: Sequence[int]) -> int:
         """Add tokens to a row's output, as far as its grammar allows. Returns how many it took."""
@@ -139,7 +195,7 @@ class BatchSampler:
             scales: A factor on each row's two temperatures.
             margin: Whether to find the margin too.
         """
-        batch, options = self._batch, self._options(logits)
+        options = self._options(self._vocab_of(logits))
         if "allowed" in options:
             # A row whose request is at fault draws nothing anywhere.
             masks = options["allowed"][:, None]
@@ -148,21 +204,25 @@ class BatchSampler:
             options["allowed"] = mx.where(is_free, mx.array(_ALL_ALLOWED, mx.uint32), masks)
         if (buffers := self._history.buffers()) is not None:
             options |= buffers.lists(pending)
-            options["key"] = _keys(buffers, attempts or [0])
+            options["key"] = self._keys(attempts or [0])
         if scales is not None:
-            options["temperature"] = temperatures(batch.samplings, scales)
-        return batch.draws(logits, options, scales, margin)
+            options["temperature"] = temperatures(self._batch.samplings, scales)
+        return self._batch.draws(logits, options, scales, margin)
 
-    def propose_next(self, logits: mx.array, after: mx.array | None = None) -> Draws:
+    def propose_next(
+        self, logits: mx.array, after: mx.array | None = None, token_ids: mx.array | None = None
+    ) -> Draws:
         """What `self(logits)` would draw at `n` places in a row, `[len(rows), n, vocab]`.
 
         `after`, `[len(rows), m]`, has tokens that are taken to follow the output, and the logits
-        are those for the last `n` places up to the one after them. Nothing is appended.
+        are those for the last `n` places up to the one after them. `token_ids` are reported in
+        place of draws. The results are flat, `[len(rows) * n, ...]`, and nothing is appended.
         """
-        rows, count, vocab = logits.shape
-        options = _by_position(self._options_after(logits, after), count)
-        draws = self._batch.draws(logits.reshape(rows * count, vocab), options, repeats=count)
-        return draws.moved(lambda array: mx.unflatten(array, 0, (rows, count)))
+        count = logits.shape[1]
+        options = _by_position(self._options_after(after, count, self._vocab_of(logits)), count)
+        if token_ids is not None:
+            options["token_ids"] = token_ids.flatten()
+        return self._batch.draws(logits.flatten(0, 1), options, repeats=count)
 
     @property
     def _batch(self) -> "_Batch":
@@ -170,20 +230,30 @@ class BatchSampler:
             self._known = _Batch(self._samplings, self._mask_id, self._vocab)
         return self._known
 
-    def _options(self, logits: mx.array) -> dict[str, Any]:
+    def _vocab_of(self, logits: mx.array) -> int:
+        """The vocabulary's size, against which requests are then checked."""
+        if logits.shape[-1] != self._vocab:
+            self._vocab, self._known = logits.shape[-1], None
+        return self._vocab
+
+    def _keys(self, streams: Sequence[int]) -> mx.array | None:
+        if (buffers := self._history.buffers()) is None or not any(streams):
+            return None if buffers is None else buffers.keys
+        return buffers.keys + mx.array(
+            [[n * _STREAM_STRIDE % 2**32, 0] for n in streams], mx.uint32
+        )
+
+    def _options(self, vocab: int) -> dict[str, Any]:
         """The options for each row's next token, but for its key and its lists."""
-        if (vocab := logits.shape[-1]) != self._vocab:
-            self._vocab, self._known = vocab, None
         batch = self._batch
         if not self._parsers and not batch.misfits:
             return dict(batch.options)
         masks = [self._masks(row)[0] for row in batch.rows]
         return batch.options | {"allowed": _bitmasks(masks, vocab)}
 
-    def _options_after(self, logits: mx.array, after: mx.array | None) -> dict[str, Any]:
+    def _options_after(self, after: mx.array | None, count: int, vocab: int) -> dict[str, Any]:
         """All the options of `propose_next`. What differs by position is `[rows, n, ...]`."""
-        options, count = self._options(logits), logits.shape[1]
-        buffers = self._history.buffers()
+        options, buffers = self._options(vocab), self._history.buffers()
         if after is None or not after.size:
             return options if buffers is None else options | buffers.lists() | {"key": buffers.keys}
         seen = range(after.shape[1] + 1)[-count:]
@@ -194,7 +264,7 @@ class BatchSampler:
                 for row, ids in zip(self._batch.rows, drafts, strict=True)
                 for mask in self._masks(row, ids)[-count:]
             ]
-            options["allowed"] = mx.unflatten(_bitmasks(masks, logits.shape[-1]), 0, (-1, count))
+            options["allowed"] = mx.unflatten(_bitmasks(masks, vocab), 0, (-1, count))
         if buffers is not None:
             options |= buffers.lists(preceding(after, seen)) if self.has_penalties else {}
             options["key"] = buffers.keys[:, None] + mx.array([[0, n] for n in seen], mx.uint32)
@@ -313,10 +383,10 @@ def _draw(
     return drawn, buffers.with_token(drawn.ids[:, None])
 
 
-def _keys(buffers: Buffers, streams: Sequence[int]) -> mx.array:
-    if not any(streams):
-        return buffers.keys
-    return buffers.keys + mx.array([[n * _STREAM_STRIDE % 2**32, 0] for n in streams], mx.uint32)
+def _matched(token_ids: mx.array, draft_ids: mx.array, rule: DraftMatch) -> VerifiedDrafts:
+    drafts = mx.pad(draft_ids, [(0, 0), (0, 1)], constant_values=-1)
+    kept = rule(Proposal(token_ids, draft_ids=drafts), mx.cummin(token_ids, axis=1) >= 0)
+    return VerifiedDrafts(token_ids, kept.sum(axis=1))
 
 
 def _bitmasks(masks: Sequence[bytes | None], vocab: int) -> mx.array:

@@ -1,4 +1,7 @@
-"""A canvas model's state: a tree of arrays that follows the rows and rolls with their canvases."""
+"""A canvas model's state: a tree of arrays that follows the rows and rolls with their canvases.
+
+Its branches may be dicts, lists, tuples and dataclasses.
+"""
 
 import copy
 import dataclasses

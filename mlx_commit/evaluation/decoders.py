@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from mlx_commit.decoding import Commit, DecodeError, Decoding, Result
+from mlx_commit.decoding import Commit, DecodeError, Decoding, ModelDrafter, Result
 from mlx_commit.integrations.families import load_language_model
 from mlx_commit.integrations.request import MODES, Mode, Request
 from mlx_commit.integrations.text import TextModel
@@ -50,6 +50,8 @@ class Decoder:
     mode: Mode = "greedy"
     commit: Commit | None = None
     max_tokens: int = DEFAULT_MAX_TOKENS
+    draft_tokens: int | None = None
+    drafter: ModelDrafter | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -62,7 +64,7 @@ class Decoder:
 
     def under(self, commit: Commit) -> Self:
         """The same model on a canvas, under a policy or rule."""
-        return dataclasses.replace(self, mode="canvas", commit=commit)
+        return dataclasses.replace(self, mode="canvas", commit=commit, drafter=None)
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuse now a prompt that would fail after others have been decoded."""
@@ -102,8 +104,9 @@ class Decoder:
             self.mode,
             self.commit,
             max_tokens=self.max_tokens,
-            max_repeats=None,
+            draft_tokens=self.draft_tokens,
             fills_holes=True,
+            drafter=self.drafter,
         )
 
 

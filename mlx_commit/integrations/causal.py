@@ -16,9 +16,16 @@ from mlx_lm.models.cache import (
     trim_prompt_cache,
 )
 
-from mlx_commit.decoding import PromptLookup, TokenView, decode_causal_canvas, decode_tokens
+from mlx_commit.decoding import (
+    ModelDrafter,
+    PromptLookup,
+    TokenView,
+    decode_causal_canvas,
+    decode_tokens,
+)
 from mlx_commit.decoding.adapters import CAUSAL_WIDTH
 from mlx_commit.integrations.hub import (
+    load_tokenizer,
     loading,
     model_folder,
     prepare_weights,
@@ -35,8 +42,10 @@ class CachedModel:
 
     reads_views = True
 
-    def __init__(self, module: Any, suppress_ids: Sequence[int] = ()) -> None:
-        self.module = module
+    def __init__(
+        self, module: Any, suppress_ids: Sequence[int] = (), vocab_size: int | None = None
+    ) -> None:
+        self.module, self.vocab_size = module, vocab_size
         self._suppressed = mx.array(list(suppress_ids), mx.int32)
         self._cache = make_prompt_cache(module)
         self._cached: Sequence[int] | None = ()
@@ -105,7 +114,11 @@ class CausalLM(TextModel):
 
     def model(self) -> CachedModel:
         """The model with an empty cache."""
-        return CachedModel(self.module, self.suppress_ids)
+        return CachedModel(self.module, self.suppress_ids, self.vocab_size)
+
+    def drafter(self, max_tokens: int = ModelDrafter.max_tokens) -> ModelDrafter:
+        """This model as the drafter of a larger one."""
+        return ModelDrafter(self.model(), max_tokens, self.context_length)
 
     def mode_for(self, request: Request) -> Mode:
         if request.mode == "greedy":
@@ -142,7 +155,8 @@ class CausalLM(TextModel):
                 width=request.width or CAUSAL_WIDTH,
             )
         else:
-            drafter = PromptLookup(request.draft_tokens) if mode == "draft" else None
+            lookup = PromptLookup(request.draft_tokens or PromptLookup.max_tokens)
+            drafter = (request.drafter or lookup) if mode == "draft" else None
             decoding = decode_tokens(model, prompt, stopping, sampling=sampling, drafter=drafter)
         return Run(mode, decoding, continues)
 
@@ -161,3 +175,30 @@ def load_causal(name: str | Path, *, trust_remote_code: bool = False) -> CausalL
         )
         config = with_generation_settings(config, folder, tokenizer)
         return CausalLM(prepare_weights(module), tokenizer, config)
+
+
+def load_draft_model(
+    name: str | Path, target: str | Path, *, trust_remote_code: bool = False
+) -> CausalLM:
+    """Load a model to draft for `target`, unless their tokenizers give an id different meanings.
+
+    The check reads no weights, so call this before loading `target`.
+    """
+    for model in (target, name):
+        require_kind(model, "causal")
+    theirs, ours = (
+        {
+            i: token
+            for token, i in load_tokenizer(model, trust_remote_code=trust_remote_code)
+            .get_vocab()
+            .items()
+        }
+        for model in (target, name)
+    )
+    if clashes := [i for i, token in ours.items() if theirs.get(i, token) != token]:
+        first = min(clashes)
+        raise ValueError(
+            f"{name} cannot draft for {target}: id {first} is {ours[first]!r} to one and "
+            f"{theirs[first]!r} to the other; choose a draft model with the same tokenizer"
+        )
+    return load_causal(name, trust_remote_code=trust_remote_code)

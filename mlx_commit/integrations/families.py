@@ -1,4 +1,7 @@
-"""The registry of language model families. Each is one module, with a loader and a `TextModel`."""
+"""The registry of language model families. Each is one module, with a loader and a `TextModel`.
+
+To add one, name its module in `FAMILIES`, and have `hub.model_kind` recognise its config.
+"""
 
 import importlib
 from collections.abc import Callable

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, get_args
 
 from mlx_commit import CommitPolicy
-from mlx_commit.decoding import GREEDY, Commit, Decoding, PromptLookup, Sampling, Stopping, TokenIds
+from mlx_commit.decoding import GREEDY, Commit, Decoding, ModelDrafter, Sampling, Stopping, TokenIds
 from mlx_commit.decoding.settings import MaxRepeats
 
 Mode = Literal["greedy", "draft", "canvas", "blocks"]
@@ -18,6 +18,7 @@ class Request:
 
     Confidence is judged at the model's own temperature, times any `sampling.score_temperature`.
     With `fills_holes`, a masked model fills the text's own holes, and does not continue it.
+    Mode draft uses the `drafter`, or else prompt lookup of up to `draft_tokens`.
     """
 
     text: str
@@ -27,15 +28,18 @@ class Request:
     max_tokens: int | None = None
     max_repeats: MaxRepeats = Stopping.max_repeats
     width: int | None = None
-    draft_tokens: int = PromptLookup.max_tokens
+    draft_tokens: int | None = None
     system_prompt: str | None = None
     chat: bool = True
     extra_stops: tuple[str, ...] = ()
     fills_holes: bool = False
+    drafter: ModelDrafter | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in (None, *MODES):
             raise ValueError(f"the mode must be greedy, draft, canvas or blocks, not {self.mode!r}")
+        if self.drafter is not None and self.mode != "draft":
+            raise ValueError(f"a drafter needs mode draft, not {self.mode}")
         if self.mode in ("greedy", "draft") and self.shapes_canvas:
             raise ValueError(
                 f"a policy, a rule and a width need mode canvas or blocks, not {self.mode}"

@@ -189,3 +189,9 @@ def test_a_real_masked_model(capsys, tmp_path):
     (prompt,) = run_json(capsys, "eval", "--model", model, "--suite", suite)["prompts"]
     assert prompt["reference"]["text"] == "The capital of France is Paris."
     assert (prompt["token_match"], prompt["reference"]["passes"]) == (1, 2)
+
+
+def test_a_draft_model_keeps_the_text_in_fewer_passes(capsys, tiny):
+    output = run_json(capsys, *tiny, "--draft-model", tiny[2], "--num-draft-tokens", 7)
+    assert "drafts from" in output["setting"]
+    assert {(x["token_match"], x["candidate"]["passes"]) for x in output["prompts"]} == {(1, 1)}

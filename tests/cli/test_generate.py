@@ -1,5 +1,6 @@
 import io
 import json
+import re
 
 import mlx.core as mx
 import mlx_lm
@@ -243,3 +244,43 @@ def test_an_ascii_terminal_loses_nothing(korean, capsys, monkeypatch, tmp_path):
     assert run(capsys, *korean, "--trace", tmp_path / "trace.html").status == 0
     assert terminal.buffer.getvalue() == rb"\ud55c\u8a9e\ufffd" + b"\n"
     assert "한語\ufffd" in (tmp_path / "trace.html").read_text("utf-8")
+
+
+def test_a_draft_model_saves_passes_and_changes_no_text(generate, llama):
+    plain = generate("--json", "--mode", "greedy").json()
+    drafted = generate("--json", "--draft-model", llama, "--num-draft-tokens", 5).json()
+    assert (drafted["text"], drafted["mode"], drafted["forward_passes"]) == (
+        plain["text"],
+        "draft",
+        2,
+    )
+    assert "needs --mode draft" in generate("--draft-model", llama, "--mode", "greedy").err
+
+
+def test_another_tokenizer_is_refused_before_any_weights_load(generate, tmp_path, monkeypatch):
+    tokenizer_kinds.byte_level().save_pretrained(saved_models.save_llama(tmp_path))
+    monkeypatch.setattr(mx, "load", lambda *_, **__: pytest.fail("weights were read"))
+    outcome = generate("--draft-model", tmp_path)
+    assert (outcome.status, "id 0 is '!' to one" in outcome.err) == (1, True)
+
+
+def test_a_schema_or_a_regex_holds_the_answer(capsys, tmp_path):
+    model = saved_models.save_llama(tmp_path / "model", vocab_size=260, eos_token_id=256)
+    tokenizer = tokenizer_kinds.byte_level()
+    tokenizer.add_special_tokens({"eos_token": "</s>"})
+    tokenizer.save_pretrained(model)
+    schema = tmp_path / "schema.json"
+    document = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
+    schema.write_text(json.dumps(document, indent=1), encoding="utf-8-sig", newline="\r\n")
+
+    def generate(*flags):
+        return run(capsys, "generate", "Hi", "--model", model, "--temp", 1, "--json", *flags)
+
+    output = generate("--json-schema", schema, "--draft-model", model).json()
+    assert [type(item) for item in json.loads(output["text"])] == [bool, bool]
+    assert output["stop_reason"] == "grammar"
+    assert re.fullmatch("[a-c]{3}-[0-9]", generate("--regex", "[a-c]{3}-[0-9]").json()["text"])
+    assert "unclosed group" in generate("--regex", "(").err
+    assert "also uses it" in generate("--json-schema", schema, "--trace", schema).err
+    schema.write_text('{"type": "colour"}')
+    assert "cannot read the schema" in generate("--json-schema", schema).err

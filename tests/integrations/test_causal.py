@@ -7,6 +7,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models import cache, llama4, mamba
 
 from mlx_commit.decoding import (
+    ModelDrafter,
     PromptLookup,
     Sampling,
     Stopping,
@@ -98,6 +99,42 @@ def test_drafts_run_on_every_cache_that_trims_and_never_start_over(tmp_path, new
     assert drafted.token_ids == plain.token_ids
     assert drafted.forward_passes <= plain.forward_passes - 6
     assert fed == [len(PROMPT) - 1, *(len(step.proposal) for step in drafted.steps)]
+
+
+@pytest.mark.parametrize("noise", [0, 0.03], ids=["all kept", "some rejected"])
+def test_a_model_drafter_trims_both_caches_and_reads_back_once_a_round(tmp_path, noise):
+    lm, small = (load_causal(save_llama(tmp_path / name)) for name in "ab")
+    head = small.module.lm_head
+    head.weight += noise * mx.random.normal(head.weight.shape, key=mx.random.key(0))
+    sampling, fed, drafter_fed = Sampling(frequency_penalty=0.3), [], []
+    plain = decode_tokens(lm.model(), PROMPT, Stopping(24), sampling=sampling).finish().result
+    model = CachedModel(Fed(lm.module, fed), vocab_size=lm.vocab_size)
+    drafter = ModelDrafter(CachedModel(Fed(small.module, drafter_fed)), 3)
+    decoding = decode_tokens(model, PROMPT, Stopping(24), sampling=sampling, drafter=drafter)
+    next(decoding)
+    with host_reads() as reads:
+        result = decoding.finish().result
+    assert result.token_ids == plain.token_ids
+    assert result.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+    assert reads == ["tolist"] * (result.forward_passes - 1)
+    assert 6 < result.forward_passes < 20 if noise else result.forward_passes == 6
+    assert max(fed[1:]) == 4
+    assert max(drafter_fed[1:]) <= 2
+
+
+def test_a_model_drafter_stops_at_a_window_and_refuses_a_recurrent_cache(tmp_path):
+    lm, fed = load_causal(save_llama(tmp_path)), []
+    sliding = CachedModel(Fed(lm.module, fed, lambda: cache.RotatingKVCache(16)))
+    decoding = decode_tokens(lm.model(), PROMPT, Stopping(16), drafter=ModelDrafter(sliding))
+    assert [step.length for step in decoding] == [4, 4, *[1] * 8]
+    assert sum(fed) < 16
+    recurrent = CachedModel(Fed(lm.module, [], lambda: cache.ArraysCache(1)))
+    for model, small, name in [
+        (recurrent, lm.model(), "the model"),
+        (lm.model(), recurrent, "the drafter"),
+    ]:
+        with pytest.raises(ValueError, match=f"recurrent cache of {name}"):
+            decode_tokens(model, PROMPT, Stopping(), drafter=ModelDrafter(small))
 
 
 def test_the_next_pass_is_queued_before_this_one_is_read(tmp_path):
