@@ -164,7 +164,7 @@ def _time_model(args: argparse.Namespace) -> Findings:
         speeds[way] = generation.measure(host, args.max_tokens or _DEFAULT_TOKENS, args.seconds)
     sampling = f"temperature {generation.TEMPERATURE} with top_p {generation.TOP_P}"
     if "batch" in ways:
-        sampling += f". A batch holds {generation.BATCH} requests, which in mlx-lm differ in these"
+        sampling += f". A batch holds {generation.BATCH} requests; in mlx-lm, with mixed settings"
     return bench_report.of_model(args.model, ways["alone"].name, speeds, sampling)
 
 

@@ -122,9 +122,9 @@ def _top_k_mask(whole: Distribution, best: Results, rows: RowSettings) -> mx.arr
     """A bitmask, because a cutoff would keep ties, which are common in 16 bits."""
     ids = mx.where(rows.within_top_k, best.ids, -1)  # type: ignore[arg-type]
     listed = whole.changed(suppress_ids=ids).edited()["suppressed"]  # One bit for each of the ids.
-    return mx.where(
-        rows.without_top_k | _is_unusable(best), mx.array(_ALL_ALLOWED, mx.uint32), listed
-    )
+    words = listed.reshape(*ids.shape[:-1], -1)
+    keeps_all = rows.without_top_k | _is_unusable(best)
+    return mx.where(keeps_all, mx.array(_ALL_ALLOWED, mx.uint32), words)
 
 
 def _is_unusable(best: Results) -> mx.array:

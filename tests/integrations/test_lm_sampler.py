@@ -59,8 +59,8 @@ def test_it_draws_from_mlx_lms_distribution(options):
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
 def test_any_leading_shape_gives_one_id_each(shape, dtype):
     logprobs = mx.broadcast_to(LOGPROBS, (*shape, 8)).astype(dtype)
-    ids = make_sampler(0.7, top_p=0.2, top_k=100)(logprobs)
-    assert mx.array_equal(ids, mx.ones(shape))
+    for filters in {"top_p": 0.2, "top_k": 100}, {"top_k": 3, "min_p": 0.9}:
+        assert mx.array_equal(make_sampler(0.7, **filters)(logprobs), mx.ones(shape))
 
 
 @pytest.mark.parametrize(("top_k", "kept"), [(1, {3}), (3, {0, 3, 4})])
