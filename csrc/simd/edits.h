@@ -56,10 +56,11 @@ class TokenEdits {
   template <typename Visitor>
   ALWAYS_INLINE void visit_adjusted(int64_t first, int length, Visitor visitor) const {
     int64_t previous = -1;
-    for (int64_t entry = entry_from(first);
-         entry < adjusted_count_ && adjusted_ids_[entry] < first + length; ++entry) {
-      const int64_t id = adjusted_ids_[entry];
-      const float* adjustment = adjustments_ + entry * kAdjustment;
+    const int64_t entry = entry_from(first);
+    const float* adjustment = adjustments_ + entry * kAdjustment;
+    for (const int32_t *listed = adjusted_ids_ + entry, *end = adjusted_ids_ + adjusted_count_;
+         listed < end && *listed < first + length; ++listed, adjustment += kAdjustment) {
+      const int64_t id = *listed;
       const float bias = adjustment[0], penalty = adjustment[1], deduction = adjustment[2];
       if (id != previous) {
         visitor(id - first, [=](float logit) {

@@ -71,12 +71,14 @@ class Logits {
     const bool keeps_all = edits_.kept(first, kTile, untouched);
     return typed(data_, type_, [&](const auto* data) {
       Picked adjusted;
-      edits_.visit_adjusted(first, kTile, [&](int i, auto adjust) {
-        const uint32_t bit = 1u << i % kMaskWord;
-        adjusted.values[adjusted.length++] =
-            adjust(untouched[i / kMaskWord] & bit ? to_float(data[first + i]) : -kInfinity);
-        untouched[i / kMaskWord] &= ~bit;
+      float* end = adjusted.values;
+      edits_.visit_adjusted(first, kTile, [&](uint32_t i, auto adjust) {
+        const uint32_t bit = 1u << i % kMaskWord, word = untouched[i / kMaskWord];
+        const float choices[2] = {-kInfinity, to_float(data[first + i])};
+        *end++ = adjust(choices[(word & bit) != 0]);
+        untouched[i / kMaskWord] = word & ~bit;
       });
+      adjusted.length = end - adjusted.values;
       adjusted.pad();
       return (adjusted.length || !keeps_all) && visitor(data + first, untouched, adjusted);
     });

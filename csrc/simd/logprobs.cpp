@@ -105,8 +105,8 @@ void list_leaders(const Call& call, int64_t position, const Softmax& softmax, fl
   }
 }
 
-// The draw of `tempered`, from a scan of the same logits at temperature 1. That bounds each tile's
-// mass, so only a few are summed again.
+// The draw of `tempered`, from a scan of the same logits at temperature 1 and with no cutoff. That
+// bounds each tile's mass, so only a few are summed again.
 int64_t draw_tempered(Softmax& tempered, const Softmax& own, const TileSummaries& tiles,
                       Random& random) {
   tempered.resume(own.peak, own.peak_tile);
@@ -132,25 +132,26 @@ void sample(const SampleTokensCall& call, int64_t position) {
   Softmax drawn = Softmax::of(call, position);
   Softmax own({call.logits.tensor, position, {}, 0}, 1, settings.softcap, -kInfinity);
   const float temperature = drawn.temperature;
-  const bool is_plain =
-      !drawn.logits.is_edited() && drawn.weigher.cutoff() == -FLT_MAX && temperature >= 0;
+  const bool is_plain = !drawn.logits.is_edited() && temperature >= 0;
   // The distribution that is scanned first, and the one whose log-probabilities are reported.
   Softmax& scanned = is_plain && !settings.processed ? own : drawn;
   Softmax& shown = settings.processed ? drawn : own;
 
   const TileSummaries tiles(scanned, call.scratch);
   int64_t id = -1;
-  if (scanned.is_usable() && call.keys && temperature > 0) {
+  const bool is_usable = scanned.is_usable() && scanned.peak >= drawn.weigher.cutoff();
+  if (is_usable && call.keys && temperature > 0) {
     Random random = random_for(call, position);
-    id = &scanned == &drawn || temperature == 1 ? draw_token(scanned, tiles.masses, random)
-                                                : draw_tempered(drawn, own, tiles, random);
-  } else if (scanned.is_usable()) {
+    id = &scanned == &drawn ? draw_token(scanned, tiles.masses, random)
+                            : draw_tempered(drawn, own, tiles, random);
+  } else if (is_usable) {
     id = greedy_id(scanned);
   }
   if (id >= 0 && &shown != &scanned) {
     shown.scan(tiles.highs);
   }
-  const Softmax& reported = id < 0 ? scanned : shown;
+  // Where nothing can be drawn, an unusable softmax is what gets reported.
+  const Softmax& reported = id < 0 ? drawn : shown;
   *call.sampled_ids.at<int32_t>(position) = id;
   *call.sampled_logprobs.at<float>(position) = Logprobs(reported).of(reported.logits.at(id));
   list_leaders(call, position, reported, tiles.highs, -1);

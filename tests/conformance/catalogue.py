@@ -114,6 +114,10 @@ def _token_stats(logits, temperature, key, **options):
     return mlx_commit.token_stats(logits, temperature=temperature, key=key, softcap=8.0, **options)
 
 
+def _sample(logits, temperature, key, **options):
+    return mlx_commit.sample_tokens(logits, top=3, temperature=temperature, key=key, **options)
+
+
 def _filtered_stats(logits, temperature, key, recent_ids, **options):
     edits = {"suppress_ids": [3], "repetition_penalty": 1.5, "recent_ids": recent_ids}
     return _token_stats(logits, temperature, key, top_k=20, top_p=0.9, **edits, **options)
@@ -207,12 +211,14 @@ OPS = {
     ),
     # The drafter's statistics, the tokens, and the lengths.
     "verify": Op(_verify, _with_drafts, launches=3),
+    "verify_blocks": Op(partial(_verify, method="block"), _with_drafts, launches=3),
+    "sample": Op(_sample, _logits(3)),
     "threshold": Op(_rule(mlx_commit.Threshold(0.99)), _scores),
     "top_k": Op(_rule(mlx_commit.TopK(3)), _scores),
     "draft_match": Op(_rule(mlx_commit.DraftMatch(STOP_IDS)), _drafts),
 }
 
 # Each backend draws in its own way.
-DRAWING_OPS = {"token_stats", "filtered_stats", "by_row", "verify"}
+DRAWING_OPS = {"token_stats", "filtered_stats", "by_row", "verify", "verify_blocks", "sample"}
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)

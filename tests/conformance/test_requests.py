@@ -51,6 +51,69 @@ def test_every_option_at_once_across_tiles(dtype):
     check_cutoff(logits, top_k=60, top_p=0.9, softcap=30.0, temperature=0.8, **options)
 
 
+def test_generated_ids_take_the_presence_and_frequency_penalties():
+    def edited(**lists):
+        options = {"repetition_penalty": 2, "frequency_penalty": 1, "recent_ids": [0, 0, 1]}
+        found = mx.log(token_probabilities(mx.full(4, 4.0), **options, **lists))
+        return found + 4 - found[3]
+
+    assert_values(edited(generated_ids=[1]), [2, 1, 4, 4], 1e-4)
+    assert_values(edited(generated_ids=[]), [2, 2, 4, 4], 1e-4)
+    assert_values(edited(), [0, 1, 4, 4], 1e-4)
+    checked_stats(varied_logits(70), generated_ids=[3, 3, 69], presence_penalty=9.0)
+
+
+def test_long_histories_of_repeated_and_of_distinct_ids():
+    vocab, rng = 20000, np.random.default_rng(0)
+    ids = np.stack([vocab ** rng.random(6000), rng.permutation(9000)[:6000]]).astype(np.int32)
+    ids[:, 5000:] = -1
+    options = {"recent_ids": to_mlx(ids[::-1].copy()), "generated_ids": to_mlx(ids)}
+    options |= {"repetition_penalty": 2, "frequency_penalty": 1 / 64, "logit_bias": {1: 2, 9000: 1}}
+    logits = varied_logits(vocab, names=["normal", "flat"])
+    expected = expected_for(logits, **options).probabilities
+    assert_values(token_probabilities(logits, **options), expected, 1e-30, 2e-4)
+
+
+def test_a_bias_acts_on_the_capped_logit():
+    logits, options = to_mlx([115.0, 14, 12, -20]), {"softcap": 30.0}
+    for bias, best in (({0: -100}, 1), ({3: 100}, 3)):
+        stats = checked_stats(logits[None], logit_bias=bias, **options)
+        assert stats.greedy_ids.item() == best
+    assert token_probabilities(logits, logit_bias={0: -100}, **options)[0] < 1e-30
+    assert token_probabilities(logits, logit_bias={3: 100}, **options)[3] > 1 - 1e-6
+
+
+@pytest.mark.parametrize("bias", [None, {0: 1.0}], ids=["plain", "biased"])
+def test_where_the_cap_makes_a_tie_the_higher_logit_wins(bias):
+    logits = np.zeros((2, 5000), np.float32)
+    logits[:, [7, 2500, 2600, 4999]] = [[800, 900, 900, 850], [800, 700, 900, INF]]
+    stats = token_stats(to_mlx(logits), softcap=30.0, logit_bias=bias, temperature=0)
+    assert stats.greedy_ids.tolist() == stats.sampled_ids.tolist() == [2500, 4999]
+
+
+def test_under_a_softcap_a_row_without_penalties_is_as_it_is_alone():
+    logits, options = 20 * varied_logits(2100)[:2], {"softcap": 5.0, "top_k": 3}
+    lists = {"recent_ids": [1, 2], "presence_penalty": mx.array([0.0, 1.0])}
+    together = token_probabilities(logits, **options, **lists)
+    assert_same(together[0], token_probabilities(logits[0], **options))
+
+
+def test_the_greedy_id_of_a_row_with_a_nan_is_that_of_argmax():
+    logits = np.full((2, 10004), -INF, np.float32)
+    logits[:, [5002, 9000]], logits[1, 3] = NAN, 1
+    assert token_stats(to_mlx(logits), temperature=0).greedy_ids.tolist() == [5002, 5002]
+
+
+@pytest.mark.only_on("fallback")
+def test_a_flag_for_each_token_is_not_taken_for_a_bitmask():
+    for vocab, words in ((2, 2), (6, 6), (50, 64), (50, 48), (32064, 32000)):
+        with pytest.raises(ValueError, match=rf"allowed has {words} words for {vocab} tokens"):
+            token_stats(mx.zeros(vocab), allowed=mx.ones(words, mx.int32))
+    # Masks of a padded vocabulary, or of a tokenizer that is far larger than a test's model.
+    for vocab, words in ((1, 1), (2, 1), (6, 4), (50, 8), (50, 4748)):
+        assert token_stats(mx.zeros(vocab), allowed=mx.ones(words, mx.int32)).entropy < 1
+
+
 def test_a_bias_by_row_with_padding_and_repeats():
     logits = varied_logits(70)[:3]
     ids, biases = mx.array([[5, 69, 5], [-1, -1, -1], [0, 70, -1]]), mx.array([[9.0, 7, 2]] * 3)

@@ -54,6 +54,10 @@ def statistics():
         "suppress-a-shard": (logits, {"suppress_ids": range(EDGE)}),
         "penalty": (logits, {"repetition_penalty": 2.0, "recent_ids": around}),
         "penalty-per-row": (logits, {"repetition_penalty": 2.0, "recent_ids": recent}),
+        "generated": (logits, {"presence_penalty": 2.0, "generated_ids": recent}),
+        # Only the first shard holds the biased token.
+        "bias-softcap": (awkward, {"softcap": 5.0, "logit_bias": {1: -1.0}}),
+        "bias-softcap-min-p": (logits[:4], {"softcap": 8.0, "logit_bias": {1: 9.0}, "min_p": 0.03}),
         "min-p": (logits, {"min_p": 0.03, "temperature": 0.7, "suppress_ids": around}),
         "min-p-softcap": (logits[:4], {"min_p": 0.03, "softcap": 8.0}),
         "score-temperature": (logits, {"min_p": 0.03, "score_temperature": 2.0}),

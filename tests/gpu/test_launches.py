@@ -14,11 +14,17 @@ from mlx_commit.backends.gpu import CUDA, METAL, THREADGROUP_SIZES, GpuBackend, 
 from mlx_commit.backends.gpu.sources import KERNEL_FOLDER, kernel_source
 from mlx_commit.contract import KERNELS
 from mlx_commit.contract.acceptance import ACCEPT_RANKED, ACCEPT_THRESHOLD
-from mlx_commit.contract.logits import CUT_TILES, NARROW_NUCLEUS, SUMMARIZE_TILES, TOKEN_STATS
+from mlx_commit.contract.logits import (
+    CUT_TILES,
+    NARROW_NUCLEUS,
+    SUMMARIZE_TILES,
+    SUMMARIZE_TWICE,
+    TOKEN_STATS,
+)
 from mlx_commit.contract.policy import COMMIT_CONFIDENCE
 from mlx_commit.contract.settings import Confidence, Drawing, GpuSize
 from tests.gpu.recording import launches
-from tests.gpu.simulated import simulated_backend
+from tests.gpu.simulated import simulated_backend, simulated_metal
 from tests.metal_sim import Simulator, require_simulator
 
 
@@ -128,7 +134,7 @@ def test_a_launch_fits_the_buffers_that_metal_has(kernel):
 
 
 def test_only_the_prelude_differs():
-    for kernel in (*KERNELS.values(), SUMMARIZE_TILES, CUT_TILES, NARROW_NUCLEUS):
+    for kernel in (*KERNELS.values(), SUMMARIZE_TILES, SUMMARIZE_TWICE, CUT_TILES, NARROW_NUCLEUS):
         (metal, metal_body), (cuda, cuda_body) = (
             kernel_source(kernel, dialect.prelude) for dialect in (METAL, CUDA)
         )
@@ -163,6 +169,30 @@ def test_top_p_is_spread_over_the_gpu_where_positions_are_few(simulator):
     assert "narrow_nucleus" not in launched(simulator, (16, 32768), top_p=0.1)
 
 
+def test_a_servers_launches_do_not_change_with_its_batch():
+    def count(batch):
+        logits, ids = mx.zeros((batch, 2, 32768), mx.bfloat16), mx.zeros((batch, 9), mx.int32)
+        options = dict.fromkeys(["suppress_ids", "recent_ids", "generated_ids"], ids)
+        numbers = "repetition_penalty", "presence_penalty", "frequency_penalty", "top_p", "min_p"
+        options |= dict.fromkeys([*numbers, "temperature"], mx.full(batch, 0.5))
+        options |= {"top_k": ids[:, 0], "logit_bias": (ids, ids / 2), "allowed": ids}
+        options |= {"softcap": 30.0, "key": mx.random.key(0)}
+        drafts = ids[:, :1], logits[:, :1]
+        found = [
+            mlx_commit.sample_tokens(logits[:, 0], top=20, **options),
+            mlx_commit.verify_drafts(logits, *drafts, method="block", **options),
+        ]
+        counts = []
+        for outputs in found:
+            simulator.launches.clear()
+            mx.eval(outputs)
+            counts.append(len(simulator.launches))
+        return counts
+
+    with simulated_metal() as simulator, mlx_commit.use_backend("metal"):
+        assert count(1) == count(16) == [5, 10]
+
+
 def test_after_warming_up_a_server_compiles_and_checks_nothing():
     require_simulator()
     simulator = Simulator(("fast",))
@@ -189,6 +219,7 @@ def test_after_warming_up_a_server_compiles_and_checks_nothing():
                 mx.eval(
                     mlx_commit.token_stats(logits, **options),
                     mlx_commit.top_tokens(logits, 5),
+                    mlx_commit.sample_tokens(logits, top=2, **options),
                     mlx_commit.token_logprobs(logits, ids),
                     mlx_commit.verify_drafts(logits, ids[:, :1], stop_token_ids=[2]),
                     mlx_commit.expected_embedding(logits, table, resolution=9),
