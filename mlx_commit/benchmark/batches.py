@@ -111,7 +111,7 @@ def step_seconds(
     for step in range(_WARM_UP_STEPS + steps):
         for patched in (False, True):
             with patch(host) if patched else nullcontext():
-                # The step right after the patch's probes is slower, so the batches take it in turn.
+                # The step right after the patch's trials is slower, so the batches take it in turn.
                 for name in [*builders][:: 1 if step % 2 else -1]:
                     start = time.perf_counter()
                     tokens[name, patched].append(batches[name, patched]())

@@ -1,7 +1,7 @@
 """`python -m tests.integrations.serve LOG ARGS...` is `mlx-commit ARGS...`, watched.
 
 It appends to LOG the name of each fused kernel that is launched off the main thread. The hosts
-generate on a thread of their own, and the patch runs its probes on the main one.
+generate on a thread of their own, and the patch runs its trials on the main one.
 """
 
 import sys

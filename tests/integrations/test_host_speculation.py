@@ -68,6 +68,13 @@ def test_mlx_lm_keeps_more_drafts_and_the_targets_distribution():
     assert_follows(tokens, TARGET**0.5 * [[1, 1, 1, 0], [1, 0, 1, 1], [1, 1, 1, 0], [1, 1, 0, 1]])
 
 
+def test_mlx_lms_drafter_may_have_fewer_tokens():
+    with patch("mlx_lm"):
+        tokens, ours = speculate(600, {"temp": 1.0}, DRAFTER[:, :3].copy())
+    assert ours > 2
+    assert_follows(tokens, TARGET)
+
+
 def test_mlx_lms_processors_see_the_tokens_that_are_kept():
     def never_the_last_but_one(tokens, logits):
         return logits - 99 * (mx.arange(4) == tokens[-2]) if len(tokens) > 1 else logits
