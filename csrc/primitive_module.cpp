@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "forms.h"
 #include "mlx/allocator.h"
@@ -38,6 +39,20 @@ std::vector<mx::Shape> to_mlx(const Shapes& shapes) {
   return result;
 }
 
+// MLX keeps no large buffer for reuse, and faulting one in by small pages takes longer than any
+// kernel does to fill it. This is only advice, so a refusal changes nothing.
+void ask_for_huge_pages([[maybe_unused]] mx::array& x) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t data = reinterpret_cast<uintptr_t>(x.data<void>());
+  const uintptr_t first = (data + kHugePage - 1) / kHugePage * kHugePage;
+  if (x.nbytes() >= 8 * kHugePage) {
+    madvise(reinterpret_cast<void*>(first), (data + x.nbytes() - first) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+  }
+#endif
+}
+
 // Small outputs share one buffer, as those of mx.split do: MLX spends longer on keeping track of a
 // buffer than a kernel does on filling it. Large ones are freed one by one.
 void allocate(Arrays& outputs) {
@@ -52,6 +67,7 @@ void allocate(Arrays& outputs) {
   if (outputs.size() == 1 || total > kMostSharedBytes) {
     for (mx::array& output : outputs) {
       output.set_data(mx::allocator::malloc(output.nbytes()));
+      ask_for_huge_pages(output);
     }
     return;
   }

@@ -258,6 +258,23 @@ struct TopTwoMarginCall : Task {
 };
 void top_two_margin(const TopTwoMarginCall& call);
 
+struct LogprobsGradientCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand temperature{inputs[1], kRun, units};
+  const Operand token_ids{inputs[2], kPosition, units};
+  const Operand ignore_index{inputs[3], kShared, units};
+  const Operand peak{inputs[4], kPosition, units};
+  const Operand rivals{inputs[5], kPosition, units};
+  const Operand cotangents{inputs[6], kPosition, units};
+  const Operand gradient{outputs[0], kPosition, units};
+  Scaling settings(int64_t unit) const {
+    auto settings = load<Scaling>(record);
+    temperature.apply_to(settings.temperature, unit);
+    return settings;
+  }
+};
+void logprobs_gradient(const LogprobsGradientCall& call);
+
 struct TopTokensCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
@@ -291,7 +308,10 @@ struct TokenLogprobsCall : Task {
   const Operand adjustments{inputs[7], kRun, units};
   const Operand cutoff{inputs[8], kPosition, units};
   const Operand token_ids{inputs[9], kPosition, units};
+  const Operand ignore_index{inputs[10], kShared, units};
   const Operand logprobs{outputs[0], kPosition, units};
+  const Operand peak{outputs[1], kPosition, units};
+  const Operand rivals{outputs[2], kPosition, units};
   Scaling settings(int64_t unit) const {
     auto settings = load<Scaling>(record);
     temperature.apply_to(settings.temperature, unit);
@@ -516,8 +536,9 @@ void accept_draft(const AcceptDraftCall& call);
   {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = true}, \
   {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "logprobs_gradient", .run = [](const Task& task) { logprobs_gradient({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = true}, \
   {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
-  {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "sample_tokens", .run = [](const Task& task) { sample_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "sum_rows", .run = [](const Task& task) { sum_rows({task}); }, .unit = Unit::kPosition, .across = 4, .in_place = 0b1000, .grain = 4096, .scratch = 16, .shares = 1, .phases = 1, .overwrites = false}, \

@@ -91,23 +91,37 @@ ALWAYS_INLINE Pair load_unordered(const Bfloat* from) {
   return {bit_cast<Floats>(words << 16), bit_cast<Floats>(words & 0xffff0000u)};
 }
 
-// The stores round to nearest even. They take values from 0 to 1, and the default NaN.
-ALWAYS_INLINE void store_probabilities(float* to, Floats p) {
-  store(to, p);
+// The stores round to nearest even. They take any number, and the default NaN.
+ALWAYS_INLINE void store_rounded(float* to, Floats x) {
+  store(to, x);
 }
 
-ALWAYS_INLINE void store_probabilities(Bfloat* to, Floats p) {
-  const Words bits = bit_cast<Words>(p);
-  store(to, __builtin_convertvector((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, Vector<uint16_t>));
+ALWAYS_INLINE void store_rounded(Bfloat* to, Floats x) {
+  const Words bits = bit_cast<Words>(x);
+  const Words rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+#if USE_AVX512
+  store(to, _mm512_cvtepi32_epi16(bit_cast<__m512i>(rounded)));
+#else
+  store(to, __builtin_convertvector(rounded, Vector<uint16_t>));
+#endif
 }
 
-ALWAYS_INLINE void store_probabilities(Half* to, Floats p) {
-  const Words bits = bit_cast<Words>(p);
+ALWAYS_INLINE void store_rounded(Half* to, Floats x) {
+#if USE_AVX512
+  store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif USE_AVX2
+  store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif USE_NEON
+  store(to, vcvt_f16_f32(x));
+#else
+  const Floats size = min(abs(x), splat(0x1p16f));  // which rounds to infinity
+  const Words bits = bit_cast<Words>(size);
   const Words normal = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
   // The last bit of 0.5 is worth 2^-24, which is the step between subnormal halves.
-  const Words subnormal = bit_cast<Words>(p + 0.5f) - bit_cast<uint32_t>(0.5f);
-  const Words half = is_nan(p) ? Words{} + 0x7e00u : p < 0x1p-14f ? subnormal : normal;
-  store(to, __builtin_convertvector(half, Vector<uint16_t>));
+  const Words subnormal = bit_cast<Words>(size + 0.5f) - bit_cast<uint32_t>(0.5f);
+  const Words half = is_nan(x) ? Words{} + 0x7e00u : size < 0x1p-14f ? subnormal : normal;
+  store(to, __builtin_convertvector(half | (bit_cast<Words>(x) >> 16 & 0x8000u), Vector<uint16_t>));
+#endif
 }
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

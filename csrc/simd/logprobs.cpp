@@ -157,6 +157,22 @@ void sample(const SampleTokensCall& call, int64_t position) {
   list_leaders(call, position, reported, tiles.highs, -1);
 }
 
+// The mass of every token but the best, whose own weight would round a small one away.
+float rival_mass(const Softmax& softmax, const float* tile_masses) {
+  float weights[kTile];
+  const int length = softmax.weigh(softmax.peak_tile, weights);
+  weights[greedy_id(softmax) % kTile] = 0;
+  Floats beside = {};
+  for (int i = 0; i < length; i += kLanes) {
+    beside += load_floats(weights + i);
+  }
+  double mass = reduce_sum(beside);
+  for (int tile = 0; tile < softmax.logits.tiles(); ++tile) {
+    mass += tile == softmax.peak_tile ? 0 : tile_masses[tile];
+  }
+  return mass / kExpUnit;
+}
+
 }  // namespace
 
 void top_tokens(const TopTokensCall& call) {
@@ -176,13 +192,24 @@ void sample_tokens(const SampleTokensCall& call) {
 
 void token_logprobs(const TokenLogprobsCall& call) {
   for (int64_t position = call.begin; position < call.end; ++position) {
+    const Values ids = call.token_ids[position];
+    const auto is_ignored = [&](int64_t i) {
+      return call.ignore_index && ids.integer(i) == call.ignore_index[0].integer();
+    };
+    bool is_wanted = false;
+    for (int64_t i = 0; i < call.token_ids.length; ++i) {
+      is_wanted |= !is_ignored(i);
+    }
+    // Without a scan it stays unusable.
     Softmax softmax = Softmax::of(call, position);
-    softmax.scan();
+    const float* masses = is_wanted ? TileSummaries(softmax, call.scratch).masses : nullptr;
     const Logprobs logprobs(softmax);
     for (int64_t i = 0; i < call.token_ids.length; ++i) {
       call.logprobs.at<float>(position)[i] =
-          logprobs.of(softmax.logits.at(call.token_ids[position].integer(i)));
+          is_ignored(i) ? 0 : logprobs.of(softmax.logits.at(ids.integer(i)));
     }
+    *call.peak.at<float>(position) = softmax.peak;
+    *call.rivals.at<float>(position) = softmax.is_usable() ? rival_mass(softmax, masses) : kNan;
   }
 }
 

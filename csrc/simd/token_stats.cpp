@@ -15,29 +15,6 @@ float second_highest(const Softmax& softmax) {
   });
 }
 
-template <typename T>
-void write_probabilities(const Softmax& softmax, T* row) {
-  const bool usable = softmax.is_usable();
-  const Floats mass = splat(softmax.mass);
-  for (int tile = 0; tile < softmax.logits.tiles(); ++tile) {
-    T* destination = row + int64_t{tile} * kTile;
-    const int wanted = min<int64_t>(kTile, row + softmax.logits.vocab() - destination);
-    T padded[kTile];
-    softmax.logits.visit(tile, [&](const auto* values, int length) {
-      T* to = wanted == length ? destination : padded;
-      softmax.weigher.with_function([&](auto weigh) {
-        for (int i = 0; i < length; i += kLanes) {
-          store_probabilities(to + i,
-                              usable ? weigh(load_floats(values + i)).weight / mass : splat(kNan));
-        }
-      });
-      if (to == padded) {
-        __builtin_memcpy(destination, padded, wanted * sizeof(T));
-      }
-    });
-  }
-}
-
 }  // namespace
 
 void token_stats(const TokenStatsCall& call) {
@@ -62,21 +39,6 @@ void token_stats(const TokenStatsCall& call) {
     *call.log_normalizer.at<float>(position) =
         softmax.weigher.peak_level() * softmax.weigher.nats_per_level() + log_mass;
     *call.peak.at<float>(position) = softmax.peak;
-  }
-}
-
-void token_probabilities(const TokenProbabilitiesCall& call) {
-  const Operand& output = call.probabilities;
-  for (int64_t position = call.begin; position < call.end; ++position) {
-    Softmax softmax = Softmax::of(call, position);
-    softmax.scan();
-    if (output.tensor.type == Type::kBfloat16) {
-      write_probabilities(softmax, output.at<Bfloat>(position));
-    } else if (output.tensor.type == Type::kFloat16) {
-      write_probabilities(softmax, output.at<Half>(position));
-    } else {
-      write_probabilities(softmax, output.at<float>(position));
-    }
   }
 }
 

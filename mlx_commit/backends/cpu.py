@@ -194,8 +194,8 @@ class _Rules:
         self.stream = stream
         self.operands = self.kernel.Operands._make(arrays)
 
-    def _launch(self, operands: Operands) -> Results:
-        return _launch_lazily(self.kernel, operands, self.settings, self.stream)
+    def _launch(self, kernel: Kernel, operands: Operands) -> Results:
+        return _launch_lazily(kernel, operands, self.settings, self.stream)
 
     def vmap(self, axes: Sequence[int | None]) -> list[mx.array]:
         with on_stream(self.stream):
@@ -203,7 +203,9 @@ class _Rules:
 
     def vjp(self, outputs: Sequence[mx.array], cotangents: Sequence[mx.array]) -> Operands:
         with on_stream(self.stream):
-            return transforms.vjp(self.kernel, self.settings, self.operands, outputs, cotangents)
+            return transforms.vjp(
+                self._launch, self.kernel, self.settings, self.operands, outputs, cotangents
+            )
 
     def jvp(self, tangents: Sequence[mx.array | None]) -> list[mx.array]:
         with on_stream(self.stream):

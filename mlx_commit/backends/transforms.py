@@ -10,7 +10,8 @@ from ..contract.schema import Extent, Kernel, Operands, Results, Shape
 from ..contract.settings import Scaling
 from . import fallback
 
-Launch = Callable[[Operands], Results]
+# Runs a kernel with the settings of the call that is being transformed.
+Launch = Callable[[Kernel, Operands], Results]
 
 
 def vmap(
@@ -27,7 +28,7 @@ def vmap(
 
     if shared & mapped.keys():
         pieces = ({name: x[i] for name, x in mapped.items()} for i in range(size))
-        calls = [launch(operands._replace(**piece)) for piece in pieces]
+        calls = [launch(kernel, operands._replace(**piece)) for piece in pieces]
         return [mx.stack(list(outputs)) for outputs in zip(*calls, strict=True)]
 
     def fold(name: str, x: mx.array) -> mx.array:
@@ -35,10 +36,11 @@ def vmap(
         return mx.flatten(whole, 0, 1)
 
     folded = {x.name: fold(x.name, y) for x, y in kernel.present(operands) if x.name not in shared}
-    return [mx.unflatten(x, 0, (size, -1)) for x in launch(operands._replace(**folded))]
+    return [mx.unflatten(x, 0, (size, -1)) for x in launch(kernel, operands._replace(**folded))]
 
 
 def vjp(
+    launch: Launch,
     kernel: Kernel,
     settings: Structure,
     operands: Operands,
@@ -48,8 +50,16 @@ def vjp(
     """A cotangent for each operand that is present."""
     results = {operand.name: mx.zeros_like(x) for operand, x in kernel.present(operands)}
     sources = _floats(operands)
+    found = kernel.Results._make(map(mx.stop_gradient, outputs))
+    if backward := kernel.backward(operands, settings):
+        known = operands._asdict() | found._asdict() | {"cotangents": cotangents[0]}
+        first = kernel.inputs[0].name
+        (results[first],) = launch(
+            backward, backward.Operands._make(known[x.name] for x in backward.inputs)
+        )
+        del sources[first]
     if kernel.differentiable and sources:
-        function, targets = _smooth_part(kernel, settings, operands, kernel.Results(*outputs))
+        function, targets = _smooth_part(kernel, settings, operands, list(sources), found)
         given = kernel.Results(*cotangents)
         _, pulled = mx.vjp(function, [*sources.values()], [getattr(given, y) for y in targets])
         results.update(zip(sources, pulled, strict=True))
@@ -64,29 +74,29 @@ def jvp(
     tangents: Sequence[mx.array | None],
 ) -> list[mx.array]:
     """A tangent for each output. ``tangents`` holds None where an operand has none."""
-    outputs = launch(operands)
+    outputs = launch(kernel, operands)
     results = {name: mx.zeros_like(x) for name, x in outputs._asdict().items()}
-    sources = _floats(operands)
+    moving = _floats(kernel.Operands(*tangents))
+    sources = {name: x for name, x in _floats(operands).items() if name in moving}
     if kernel.differentiable and sources:
-        function, targets = _smooth_part(kernel, settings, operands, outputs)
-        known = _floats(kernel.Operands(*tangents))
-        given = [known[name] if name in known else mx.zeros_like(x) for name, x in sources.items()]
-        _, pushed = mx.jvp(function, [*sources.values()], given)
+        found = kernel.Results._make(map(mx.stop_gradient, outputs))
+        function, targets = _smooth_part(kernel, settings, operands, list(sources), found)
+        _, pushed = mx.jvp(function, [*sources.values()], [moving[name] for name in sources])
         results.update(zip(targets, pushed, strict=True))
     return [*results.values()]
 
 
 def _smooth_part(
-    kernel: Kernel, settings: Structure, operands: Operands, outputs: Results
+    kernel: Kernel, settings: Structure, operands: Operands, sources: list[str], chosen: Results
 ) -> tuple[Callable[..., list[mx.array]], list[str]]:
-    """The fallback as a function from float operands to float outputs, and the latter's names."""
-    sources, targets = list(_floats(operands)), list(_floats(outputs))
-    chosen = kernel.Results._make(map(mx.stop_gradient, outputs))
+    """The fallback as a function from the named operands to its float outputs, and their names."""
+    targets = list(_floats(chosen))
 
     def function(*floats: mx.array) -> list[mx.array]:
         replaced = operands._replace(**dict(zip(sources, floats, strict=True)))
         results = fallback.launch(kernel, replaced, settings, chosen=chosen)
-        return [getattr(results, name) for name in targets]
+        # MLX would pass over an output that ends in a stop_gradient, but not over its cotangent.
+        return [getattr(results, name) * 1 for name in targets]
 
     return function, targets
 

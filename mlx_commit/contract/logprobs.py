@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from .gradient import IGNORE_INDEX, LOGPROBS_GRADIENT, asked_ids
 from .logits import (
     EVERY_OPTION,
     FILTERED,
@@ -23,10 +24,9 @@ from .samples import (
     VOCAB,
     in_pairs,
     longest_row,
-    vocabulary,
 )
 from .schema import Extent, Kernel, Operand, Operands, Output, Probe, Results, Threads
-from .settings import Leaders, Scaling
+from .settings import Leaders, Scaling, Size
 
 POSITION = Extent.POSITION
 
@@ -77,14 +77,23 @@ TOP_TOKENS = Kernel(
 )
 
 
-def _asked_ids() -> list[Any]:
-    return in_pairs([[*tokens, -1, VOCAB, *range(20)] for tokens in vocabulary().likely])
+def _backward(given: Operands, settings: Scaling) -> Kernel | None:
+    """Edits and filters are rare in training, and are left to pure MLX."""
+    names = {name for name, x in given._asdict().items() if x is not None}
+    is_plain = names <= set(LOGPROBS_GRADIENT.Operands._fields) and not settings.min_p
+    is_few = given.token_ids.shape[-1] <= Size.MOST_TOP_TOKENS
+    return LOGPROBS_GRADIENT if is_plain and is_few else None
+
+
+def _usable_masses(_: Operands, found: Results) -> Results:
+    peak = mx.where(mx.isnan(found.rivals, stream=mx.cpu), 0, found.peak, stream=mx.cpu)
+    return found._replace(peak=peak, rivals=mx.log1p(found.rivals, stream=mx.cpu))
 
 
 TOKEN_LOGPROBS = Kernel(
     "token_logprobs",
     Scaling,
-    inputs=(*FILTERED, Operand("token_ids", mx.int32, POSITION, _asked_ids)),
+    inputs=(*FILTERED, Operand("token_ids", mx.int32, POSITION, asked_ids), IGNORE_INDEX),
     outputs=(
         Output(
             "logprobs",
@@ -93,15 +102,21 @@ TOKEN_LOGPROBS = Kernel(
             lambda given, _: given.token_ids.shape[-1],
             LOG_TOLERANCE,
         ),
+        # For the backward pass: the highest logit, and the mass of the other tokens beside its 1.
+        # The mass is NaN at an unusable position, and may be where every id is ignored.
+        Output("peak", mx.float32, POSITION, tolerance=LOGIT_TOLERANCE),
+        Output("rivals", mx.float32, POSITION, tolerance=LOG_TOLERANCE),
     ),
-    work=ON_LOGITS,
+    work=replace(ON_LOGITS, scratch=1),
     probes=(
-        Probe(Scaling(VOCAB, 0.1, 0)),
+        Probe(Scaling(VOCAB, 0.1, 0), ["ignore_index"]),
         Probe(Scaling(VOCAB, 1, 30), EVERY_OPTION),
-        *odd_probes(Scaling(VOCAB, 1, 0), token_ids=lambda: in_pairs(_asked_ids())),
+        *odd_probes(Scaling(VOCAB, 1, 0), token_ids=lambda: in_pairs(asked_ids())),
         long_probe(
             Scaling(LONG_VOCAB, 1, 0), token_ids=lambda: [[[[*EARLY_TOKENS, *LATE_TOKENS]]] * 2]
         ),
     ),
+    observe=_usable_masses,
     differentiable=True,
+    backward=_backward,
 )

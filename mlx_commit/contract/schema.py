@@ -158,6 +158,9 @@ class Kernel:
         draws: Each backend draws in its own way, so the fallback is asked only to describe the
             tokens that the fused kernel drew.
         describing: Gives the operands with which any backend describes those tokens.
+        backward: Gives the kernel that finds the first operand's gradient, if one suits the call.
+            It takes this kernel's operands and further outputs by name, and the `cotangents` of
+            the first output, which alone has a derivative.
     """
 
     name: str
@@ -170,6 +173,7 @@ class Kernel:
     draws: bool = False
     describing: Callable[[Operands, Results], Operands] | None = None
     differentiable: bool = False
+    backward: Callable[[Operands, Any], "Kernel | None"] = lambda operands, settings: None
 
     def present(self, operands: Operands) -> list[tuple[Operand, Any]]:
         return [pair for pair in zip(self.inputs, operands, strict=True) if pair[1] is not None]

@@ -50,17 +50,39 @@ def token_logprobs(
     logits: mx.array,
     token_ids: mx.array,
     *,
+    ignore_index: int | None = None,
     stream: StreamOrDevice = None,
     **options: Unpack[Options],
 ) -> mx.array:
     """The float32 log-probabilities of ``token_ids``, exact however far in the tail they lie.
 
     ``token_ids`` has the shape ``logits.shape[:-1]``, or one more axis for several tokens at each
-    position. A token that is filtered out or outside the vocabulary gets ``-inf``.
+    position. A token that is filtered out or outside the vocabulary gets ``-inf``, and an id equal
+    to ``ignore_index`` gets 0. Neither has a gradient.
     """
     op = "token_logprobs"
     source = Distribution.of(op, logits, options, stream)
-    shape = logits.shape[:-1]
+    source = with_tokens(op, source, logits.shape[:-1], token_ids, ignore_index)
+    if token_ids.size == 0:
+        return mx.zeros(token_ids.shape, stream=stream)
+    logprobs, new_axes = scored(source), _new_axes(logits.shape[:-1], token_ids)
+    return logprobs.squeeze(new_axes, stream=stream) if new_axes else logprobs
+
+
+def scored(source: Distribution) -> mx.array:
+    """The log-probabilities of the tokens that `with_tokens` added."""
+    logprobs: mx.array = source.ready().launch(TOKEN_LOGPROBS).logprobs
+    return logprobs
+
+
+def with_tokens(
+    op: str,
+    source: Distribution,
+    shape: tuple[int, ...],
+    token_ids: mx.array,
+    ignore_index: int | None,
+) -> Distribution:
+    """Add the tokens to score. ``shape`` is that of the positions, as the user gave them."""
     if not (
         isinstance(token_ids, mx.array)
         and all_integers(token_ids)
@@ -70,9 +92,14 @@ def token_logprobs(
             f"[{op}] token_ids must be integers of shape {shape}, or with one more axis, "
             f"not {describe(token_ids)}."
         )
-    if token_ids.size == 0:
-        return mx.zeros(token_ids.shape, stream=stream)
-    new_axes = [0] * (logits.ndim == 1) + [-1] * (token_ids.shape == shape)
-    ids = mx.expand_dims(token_ids, new_axes, stream=stream) if new_axes else token_ids
-    logprobs: mx.array = source.ready().launch(TOKEN_LOGPROBS, token_ids=ids).logprobs
-    return logprobs.squeeze(new_axes, stream=stream) if new_axes else logprobs
+    if new_axes := _new_axes(shape, token_ids):
+        token_ids = mx.expand_dims(token_ids, new_axes, stream=source.stream)
+    if ignore_index is None:
+        return source.changed(token_ids=token_ids)
+    ignored = integer(op, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    return source.changed(token_ids=token_ids, ignore_index=mx.array([ignored], mx.int64))
+
+
+def _new_axes(shape: tuple[int, ...], token_ids: mx.array) -> list[int]:
+    """The kernel takes a batch axis, and an axis of tokens."""
+    return [axis for axis, lacks in ((0, not shape), (-1, token_ids.shape == shape)) if lacks]

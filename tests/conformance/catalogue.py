@@ -164,7 +164,9 @@ def _with_ids(batch, width, seed):
 
 
 def _logprobs(logits, temperature, ids, **options):
-    return mlx_commit.token_logprobs(logits, ids, temperature=temperature, **options)
+    return mlx_commit.token_logprobs(
+        logits, ids, temperature=temperature, ignore_index=3, **options
+    )
 
 
 _TABLE = mx.array([[row * column % 7 / 8 for column in range(5)] for row in range(77)])

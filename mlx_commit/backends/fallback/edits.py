@@ -41,7 +41,8 @@ def mark_tokens(
     deducts = ~all_of(mx.equal(presence, 0), mx.equal(frequency, 0))
     counts = all_of(column >= first_counted, column < first_bias, deducts)
     listed = all_of(ids >= 0, ids < vocab, any_of(scales, counts, column >= first_bias))
-    tokens = mx.where(valid, mx.where(listed, ids, INT32_MAX), 0).astype(mx.int32)
+    tokens = mx.where(valid, mx.where(listed, ids, INT32_MAX), 0)
+    tokens = mx.stop_gradient(tokens).astype(mx.int32)
     biases = mx.concatenate([mx.zeros((rows, first_bias)), by_row(given.biases, mx.float32)], 1)
 
     if table_ids is None:
@@ -71,8 +72,15 @@ def _totals(wanted: mx.array, tokens: mx.array, amounts: list[mx.array]) -> list
     order = mx.argsort(both, axis=1)
     first = _first_places(mx.take_along_axis(both, order, axis=1))
     slots = mx.take_along_axis(first, mx.argsort(order, axis=1), axis=1)
-    sources, targets = mx.split(slots + both.shape[1] * mx.arange(len(both))[:, None], 2, axis=1)
-    return [mx.zeros(both.size).at[sources].add(x)[targets] for x in amounts]
+    sources, targets = mx.split(slots, 2, axis=1)
+    sums = (summed_at(sources, x, both.shape[1]) for x in amounts)
+    return [mx.take_along_axis(x, targets, axis=1) for x in sums]
+
+
+def summed_at(columns: mx.array, values: mx.array, width: int) -> mx.array:
+    """`[rows, width]`. It is the transpose of a gather, since ``.at[].add`` has no `mx.jvp`."""
+    blank = mx.zeros((len(columns), width))
+    return mx.vjp(lambda x: mx.take_along_axis(x, columns, axis=1), [blank], [values])[1][0]
 
 
 def _first_places(sorted_ids: mx.array) -> mx.array:
@@ -119,14 +127,15 @@ def _adjusted(x: mx.array, given: Operands) -> mx.array:
     """`x` is `[rows of the table, positions, vocab]`."""
     listed, vocab = mx.stop_gradient(given.adjusted_ids), x.shape[2]
     ids = mx.minimum(listed, vocab - 1)
-    first = _first_places(ids)
-    is_first = mx.equal(first, mx.arange(ids.shape[1]))
+    is_first = mx.equal(_first_places(ids), mx.arange(ids.shape[1]))
     table = given.adjustments.reshape(len(ids), -1, Size.ADJUSTMENT)
     table = mx.where(all_of(is_first, listed < vocab)[..., None], table, mx.array([0.0, 1.0, 0.0]))
     bias, penalty, deduction = (table[:, None, :, field] for field in range(Size.ADJUSTMENT))
-    values = mx.take_along_axis(x, ids[:, None], axis=2) + bias
+    biased = mx.take_along_axis(x, ids[:, None], axis=2) + bias
+    values = mx.where(mx.isinf(biased), 0, biased)  # or the penalty's derivative would be NaN
     values = values * mx.where(values < 0, penalty, 1) / mx.where(values < 0, 1, penalty)
-    values -= deduction
-    # A token's entries all write the same value, and only one may carry its gradient.
-    copies = mx.stop_gradient(mx.take_along_axis(values, first[:, None], axis=2))
-    return mx.put_along_axis(x, ids[:, None], mx.where(is_first[:, None], values, copies), axis=2)
+    values = mx.where(mx.isinf(biased), biased, values - deduction)
+    # Derivatives need one writer for each token. So repeats all land on the first entry's token,
+    # which is then written again.
+    x = mx.put_along_axis(x, mx.where(is_first, ids, ids[:, :1])[:, None], values, axis=2)
+    return mx.put_along_axis(x, ids[:, None, :1], values[..., :1], axis=2)

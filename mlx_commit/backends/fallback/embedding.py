@@ -7,6 +7,7 @@ import mlx.core as mx
 from ...contract.embedding import PICK_TOKENS
 from ...contract.schema import Operands, Results
 from .by_row import Settings
+from .edits import summed_at
 from .masks import all_of, any_of
 from .scores import Softmax, sums_before
 
@@ -68,8 +69,7 @@ def _by_token(given: Operands) -> mx.array:
     counts = mx.stop_gradient(given.counts).reshape(-1, 1)
     counted = all_of(mx.arange(ids.shape[1]) < counts, ids >= 0, ids < vocab)
     weights = mx.where(counted, given.weights.reshape(ids.shape), 0)
-    places = mx.arange(len(ids))[:, None], mx.where(counted, ids, 0)
-    return mx.zeros((len(ids), vocab)).at[places].add(weights)
+    return summed_at(mx.where(counted, ids, 0), weights, vocab)
 
 
 def sum_rows(given: Operands, _: Settings) -> mx.array:

@@ -13,7 +13,7 @@ from .scores import Softmax, min_p_cutoff, sums_before, total
 
 def _rank_cutoff(row: Softmax, top_k: Setting, top_p: Setting) -> mx.array:
     """A number for top_k spares sorting all but that many."""
-    logits = row.logits.astype(mx.float32)
+    logits = mx.stop_gradient(row.logits).astype(mx.float32)
     vocab = logits.shape[1]
     if varies(top_k) or not top_k:
         best = mx.sort(logits, axis=1)[:, ::-1]
@@ -29,7 +29,7 @@ def _rank_cutoff(row: Softmax, top_k: Setting, top_p: Setting) -> mx.array:
         if best.shape[1] < vocab:  # Tokens tied at the cutoff stay too.
             ties = (logits >= cutoff).sum(axis=1, keepdims=True) - best.shape[1]
             mass += ties * weights[:, -1:]
-        needed = (sums_before(weights) < top_p * mass).sum(axis=1, keepdims=True)
+        needed = mx.stop_gradient(sums_before(weights) < top_p * mass).sum(axis=1, keepdims=True)
         return mx.maximum(mx.take_along_axis(best, mx.maximum(needed - 1, 0), axis=1), cutoff)
 
     return where_on(top_p < 1, nucleus, cutoff)

@@ -4,11 +4,31 @@ import math
 
 import mlx.core as mx
 
+from ...contract.logprobs import TOKEN_LOGPROBS
 from ...contract.schema import Operands, Results
 from ...contract.settings import Scaling
 from .by_row import Settings
-from .scores import FAN_IN, Softmax, in_blocks
+from .scores import FAN_IN, Softmax, in_blocks, total
 from .softmax import greedy_ids, sampled_ids
+
+
+def _rivals(row: Softmax, greedy: mx.array) -> mx.array:
+    """The mass of every token but the best, over the best one's."""
+    number, place = greedy // FAN_IN, greedy % FAN_IN
+    block = mx.take_along_axis(row.levels[0], number[..., None], axis=1).squeeze(1)
+    mass = total(mx.where(mx.equal(mx.arange(FAN_IN), place), 0, block))
+    if len(row.levels) > 1:
+        blocks = mx.flatten(row.levels[1], 1)
+        mass += total(mx.where(mx.equal(mx.arange(blocks.shape[1]), number), 0, blocks))
+    best = mx.take_along_axis(block, place, axis=1)
+    return mx.where(mx.isnan(row.mass), math.nan, mass / best)
+
+
+def _logprobs(row: Softmax, ids: mx.array) -> tuple[mx.array, mx.array]:
+    """With the rivals' mass, from which the best token's derivative, 1 - p, does not cancel."""
+    greedy = greedy_ids(row)
+    rivals = _rivals(row, greedy)
+    return mx.where(mx.equal(ids, greedy), -mx.log1p(rivals), row.logprobs_of(ids)), rivals
 
 
 def top_tokens(given: Operands, settings: Settings) -> dict[str, mx.array]:
@@ -18,12 +38,10 @@ def top_tokens(given: Operands, settings: Settings) -> dict[str, mx.array]:
 
 def _leaders(row: Softmax, count: int) -> dict[str, mx.array]:
     # The n best tokens lie in the n blocks with the best peaks. Both sorts are stable.
-    numbers = mx.sort(
-        mx.argsort(-mx.stop_gradient(row.block_peaks), axis=1)[:, : max(count, 1)], axis=1
-    )
+    numbers = mx.sort(mx.argsort(-row.block_peaks, axis=1)[:, : max(count, 1)], axis=1)
     blocks = in_blocks(row.logits, -math.inf)[mx.arange(len(numbers))[:, None], numbers]
-    candidates = mx.flatten(blocks, 1).astype(mx.float32)
-    best = mx.argsort(-mx.stop_gradient(candidates), axis=1)[:, :count]
+    candidates = mx.stop_gradient(mx.flatten(blocks, 1)).astype(mx.float32)
+    best = mx.argsort(-candidates, axis=1)[:, :count]
     logits = mx.take_along_axis(candidates, best, axis=1)
     ids = mx.take_along_axis(numbers, best // FAN_IN, axis=1) * FAN_IN + best % FAN_IN
 
@@ -33,7 +51,7 @@ def _leaders(row: Softmax, count: int) -> dict[str, mx.array]:
     usable = row.mass > 0
     return {
         "ids": mx.where(usable, ids, 0),
-        "logprobs": row.logprobs(logits),
+        "logprobs": _logprobs(row, ids)[0],
         "leading_logits": mx.where(usable, logits, row.peak),
     }
 
@@ -57,16 +75,39 @@ def _reported(
     shown, usable = drawn, drawn.mass > 0
     if not settings.processed:
         shown = Softmax(type(given)(given.logits), Scaling(settings.vocab, 1, settings.softcap))
-    best = _leaders(shown, settings.count)
+    best, (logprobs, _) = _leaders(shown, settings.count), _logprobs(shown, ids)
     best["ids"] = mx.where(mx.logical_and(usable, shown.mass > 0), best["ids"], -1)
     best["logprobs"] = mx.where(usable, best["logprobs"], math.nan)
     return {
         "sampled_ids": mx.where(usable, ids, -1).reshape(drawn.shape),
-        "sampled_logprobs": mx.where(usable, shown.logprobs_of(ids), math.nan).reshape(drawn.shape),
+        "sampled_logprobs": mx.where(usable, logprobs, math.nan).reshape(drawn.shape),
         **{name: drawn.by_position(x) for name, x in best.items()},
     }
 
 
-def token_logprobs(given: Operands, settings: Settings) -> mx.array:
+def token_logprobs(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
-    return row.by_position(row.logprobs_of(given.token_ids))
+    ids = mx.stop_gradient(given.token_ids).astype(mx.int64).reshape(len(row.logits), -1)
+    if given.ignore_index is None:
+        logprobs, rivals = _logprobs(row, ids)
+    else:
+        is_ignored = mx.equal(ids, given.ignore_index)
+        # Or an unusable position would have NaN for its derivative.
+        row.logits = mx.where(is_ignored.all(axis=1, keepdims=True), 0, row.logits)
+        logprobs, rivals = _logprobs(row, ids)
+        logprobs = mx.where(is_ignored, 0, logprobs)
+    return {
+        "logprobs": row.by_position(logprobs),
+        "peak": row.peak.reshape(row.shape),
+        "rivals": rivals.reshape(row.shape),
+    }
+
+
+def logprobs_gradient(given: Operands, settings: Settings) -> mx.array:
+    """It finds the peak and the rivals again, so that its own derivatives take them in."""
+    forward = TOKEN_LOGPROBS.Operands(token_ids=given.token_ids, ignore_index=given.ignore_index)
+
+    def logprobs(logits: mx.array) -> mx.array:
+        return token_logprobs(forward._replace(logits=logits), settings)["logprobs"]
+
+    return mx.vjp(logprobs, [given.logits], [given.cotangents])[1][0]

@@ -2,6 +2,9 @@
 
 MLX computes an elementwise op in its input's memory if nothing else reads that input. So the large
 arrays here have one reader wherever they can.
+
+Every derivative reaches the logits through `Softmax.wide`. By two ways, its parts would be rounded
+to the logits' type before they cancel.
 """
 
 import math
@@ -16,6 +19,8 @@ from .edits import FLOAT_MAX, capped, edited, remaining_softcap
 # Sums go level by level, this many terms at a time, which bounds their rounding error.
 FAN_IN = 64
 _HIGHEST_ORDINARY_TEMPERATURE = 1e30
+# Its weight is 0, and a derivative can multiply it without overflowing.
+_LOWEST_GAP = -1e3
 
 
 def scoring_temperature(temperature: Setting) -> Setting:
@@ -64,28 +69,33 @@ class Softmax:
             self.logits = mx.where(self.logits < self._cutoff, -math.inf, self.logits)
 
     @cached_property
+    def wide(self) -> mx.array:
+        return self.logits.astype(mx.float32)
+
+    @cached_property
     def block_peaks(self) -> mx.array:
-        return in_blocks(self.logits, -math.inf).max(axis=2)
+        return in_blocks(mx.stop_gradient(self.logits), -math.inf).max(axis=2)
 
     @cached_property
     def peak(self) -> mx.array:
         return self.block_peaks.max(axis=1, keepdims=True).astype(mx.float32)
 
-    def gaps(self, logits: mx.array) -> mx.array:
+    def gaps(self, logits: mx.array, lowest: Setting = -FLOAT_MAX) -> mx.array:
         """The scores of these logits less the best score, which is the log of their weights."""
         logits = logits.astype(mx.float32)
         gaps = capped(logits, self.softcap) - capped(self.peak, self.softcap)
         temperature = self.temperature
         if self.has_softcap or varies(temperature) or temperature > _HIGHEST_ORDINARY_TEMPERATURE:
             # Neither a softcap nor a great temperature may lift a token that has no probability.
-            scaled = mx.maximum(gaps, -FLOAT_MAX) / temperature
+            scaled = mx.maximum(gaps, lowest) / temperature
             return mx.where(mx.equal(logits, -math.inf), -math.inf, scaled)
         return gaps if temperature == 1 else gaps / temperature
 
     @cached_property
     def log_weights(self) -> mx.array:
         """Finite, so that a weight of 0 can multiply them."""
-        return mx.maximum(self.gaps(self.logits), -FLOAT_MAX)
+        lowest = mx.stop_gradient(mx.maximum(_LOWEST_GAP * self.temperature, -FLOAT_MAX))
+        return mx.maximum(self.gaps(self.wide, lowest), _LOWEST_GAP)
 
     @cached_property
     def weights(self) -> mx.array:
@@ -100,16 +110,15 @@ class Softmax:
         """The sum of the weights, where the peak's is 1. It is NaN at an unusable position."""
         return self.if_usable(self.levels[-1].sum(axis=2))
 
-    def logprobs(self, logits: mx.array) -> mx.array:
-        """Of tokens that have these logits, ``[positions, n]``."""
-        return self.gaps(logits) - mx.log(self.mass)
-
     def logprobs_of(self, ids: mx.array) -> mx.array:
-        """An id outside the vocabulary has no probability."""
+        """An id outside the vocabulary has no probability. A token with none has no derivative."""
         ids = mx.stop_gradient(ids).astype(mx.int64).reshape(len(self.logits), -1)
         inside = mx.clip(ids, 0, self.logits.shape[1] - 1)
-        logits = mx.take_along_axis(self.logits, inside, axis=1)
-        return self.logprobs(mx.where(mx.equal(ids, inside), logits, -math.inf))
+        logits = mx.take_along_axis(self.wide, inside, axis=1)
+        is_barred = mx.logical_or(mx.not_equal(ids, inside), mx.equal(logits, -math.inf))
+        log_mass = mx.log(self.mass)
+        logprobs = self.gaps(mx.where(is_barred, self.peak, logits)) - log_mass
+        return mx.where(is_barred, -math.inf - mx.stop_gradient(log_mass), logprobs)
 
     def if_usable(self, mass: mx.array) -> mx.array:
         usable = mass > 0

@@ -39,19 +39,14 @@ def draw(levels: list[mx.array], keys: mx.array, first_position: int = 0) -> mx.
     return choice[:, None]
 
 
-def _best_block(row: Softmax) -> tuple[mx.array, mx.array]:
-    """The number of the first block that holds the peak, and its logits."""
-    number = mx.argmax(mx.stop_gradient(row.block_peaks), axis=1)
-    return number[:, None], in_blocks(row.logits, -math.inf)[mx.arange(len(number)), number]
-
-
 def greedy_ids(row: Softmax) -> mx.array:
     if varies(row.softcap):  # Of the logits that a softcap has made equal, the highest wins.
         raw = row.raw_logits.reshape(row.logits.shape)
         tied = mx.where(mx.equal(row.logits, row.peak), raw, -math.inf)
         return mx.argmax(mx.stop_gradient(tied), axis=1, keepdims=True).astype(mx.int32)
-    number, block = _best_block(row)
-    ids = number * FAN_IN + mx.argmax(mx.stop_gradient(block), axis=1, keepdims=True)
+    number = mx.argmax(row.block_peaks, axis=1)
+    block = in_blocks(mx.stop_gradient(row.logits), -math.inf)[mx.arange(len(number)), number]
+    ids = (number * FAN_IN + mx.argmax(block, axis=1))[:, None]
     return mx.minimum(ids, row.logits.shape[1] - 1).astype(mx.int32)
 
 
@@ -81,7 +76,7 @@ def token_stats(given: Operands, settings: Settings) -> dict[str, mx.array]:
         "sampled_ids": sampled.astype(mx.int32),
         "sampled_confidence": sampled_weight / row.mass,
         "greedy_ids": greedy,
-        "greedy_confidence": 1 / row.mass,
+        "greedy_confidence": mx.take_along_axis(row.weights, greedy, axis=1) / row.mass,
         "entropy": mx.maximum(log_mass - total(row.weights * row.log_weights) / row.mass, 0),
         "log_normalizer": capped(row.peak, row.softcap) / row.temperature + log_mass,
         "peak": row.peak,
@@ -102,15 +97,16 @@ def token_probabilities(given: Operands, settings: Settings) -> mx.array:
 
 def top_two_margin(given: Operands, settings: Settings) -> mx.array:
     row = Softmax(given, settings)
-    number, block = _best_block(row)
-    elsewhere = mx.where(
-        mx.equal(mx.arange(row.block_peaks.shape[1]), number), -math.inf, row.block_peaks
-    )
-    best = mx.argmax(mx.stop_gradient(block), axis=1, keepdims=True)
-    beside = mx.where(mx.equal(mx.arange(FAN_IN), best), -math.inf, block)
-    second = mx.concatenate([elsewhere, beside], axis=1).max(axis=1, keepdims=True)
-    second_weight = mx.exp(mx.maximum(row.gaps(second), -1e30))
-    return (mx.maximum(1 - second_weight, 0) / row.mass).reshape(row.shape)
+    greedy = greedy_ids(row)
+    # The second best token lies beside the best, or in the best of the other blocks.
+    is_best_block = mx.equal(mx.arange(row.block_peaks.shape[1]), greedy // FAN_IN)
+    other = mx.argmax(mx.where(is_best_block, -math.inf, row.block_peaks), axis=1, keepdims=True)
+    numbers = mx.concatenate([greedy // FAN_IN, other.astype(mx.int32)], axis=1)
+    weights = mx.take_along_axis(row.levels[0], numbers[..., None], axis=1)
+    is_best = mx.equal(numbers[..., None] * FAN_IN + mx.arange(FAN_IN), greedy[..., None])
+    second = mx.flatten(mx.where(is_best, 0, weights), 1).max(axis=1, keepdims=True)
+    best = mx.take_along_axis(row.weights, greedy, axis=1)
+    return ((best - second) / row.mass).reshape(row.shape)
 
 
 def cap_logits(given: Operands, settings: Settings) -> mx.array:

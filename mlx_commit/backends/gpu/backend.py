@@ -124,7 +124,7 @@ class GpuBackend:
             words: Any = arrays[0]
             return kernel.settings.from_buffer_copy(words)
 
-        def relaunch(settings: Structure, operands: Operands) -> Results:
+        def relaunch(settings: Structure, kernel: Kernel, operands: Operands) -> Results:
             results = self.launch(kernel, operands, settings, stream, forced)
             return results or fallback.launch(kernel, operands, settings, stream)
 
@@ -135,9 +135,10 @@ class GpuBackend:
             return outputs, [0] * len(outputs)
 
         def vjp(arrays: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
+            record = settings(arrays)
             with on_stream(stream):
                 pulled = transforms.vjp(
-                    kernel, settings(arrays), spread(arrays), outputs, cotangents
+                    partial(relaunch, record), kernel, record, spread(arrays), outputs, cotangents
                 )
                 return [mx.zeros_like(arrays[0]), *(x for x in pulled if x is not None)]
 
