@@ -14,7 +14,7 @@ from .ops.confidence import (
 )
 from .ops.drafts import VerifiedDrafts, verify_drafts
 from .ops.embedding import expected_embedding
-from .ops.head import head_stats
+from .ops.head import head_logprobs, head_stats
 from .ops.lengths import (
     bounded_prefix_failure_commit_lengths,
     first_committed_token_lengths,
@@ -88,6 +88,7 @@ __all__ = [
     "first_committed_token_lengths",
     "fused_commit_confidence",
     "fused_commit_failure_rate",
+    "head_logprobs",
     "head_stats",
     "infer_commit_reason",
     "patch",

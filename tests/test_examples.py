@@ -1,9 +1,11 @@
 import runpy
 from pathlib import Path
 
+import mlx.core as mx
+import numpy as np
 import pytest
 
-from tests.integrations.saved_models import SMOLLM
+from tests.integrations.saved_models import MODERNBERT, SMOLLM, save_llama
 from tests.requirements import require_model
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -51,3 +53,23 @@ def test_continuous_batching(capsys):
 def test_block_samplers(capsys):
     lines = output_of("block_samplers.py", capsys)
     assert [line.split(": ")[1] for line in lines] == ["Blocks fill in any order"] * 4
+
+
+def test_fine_tuning_gives_the_trainers_losses_in_less_memory(capsys, monkeypatch, tmp_path):
+    folder = save_llama(tmp_path, vocab_size=8192, tie_word_embeddings=True, num_hidden_layers=1)
+    monkeypatch.setattr("sys.argv", ["", str(folder)])
+    monkeypatch.setattr(mx, "compile", lambda step, **_: step)  # On a CPU it takes half a minute.
+    theirs, ours = (line.split() for line in output_of("fine_tune.py", capsys)[-2:])
+    losses = [float(x) for x in ours[4:]]
+    assert losses == pytest.approx([float(x) for x in theirs[4:]], abs=2e-3)
+    assert losses[-1] < losses[0]
+    assert int(ours[1]) < int(theirs[1])
+
+
+@pytest.mark.models
+def test_rollouts_score_as_they_were_drawn_and_a_step_favours_the_best(capsys):
+    require_model(MODERNBERT)
+    lines = output_of("score_rollouts.py", capsys)[1:]
+    drawn, scored, advantages, after = np.array([x.split()[:4] for x in lines], float).T
+    assert scored == pytest.approx(drawn, abs=2e-3)
+    assert advantages @ (after - scored) > 0

@@ -35,7 +35,8 @@ def warm_up(
 
     Args:
         ops: Names of ops, or "rules" for all the acceptance rules. By default, those of a sampler:
-            "sample_tokens", "token_stats", "top_tokens" and "token_logprobs".
+            "sample_tokens", "token_stats", "top_tokens" and "token_logprobs". "head_logprobs"
+            includes the backward pass, which "token_logprobs" shares.
         dtype: The type of the logits.
         id_dtype: The type of the arrays of token ids that will be passed, such as ``recent_ids``.
         table: The table that "expected_embedding" will read.
@@ -57,11 +58,15 @@ def warm_up(
         exact = token_probabilities(logits, dtype=rounded, stream=stream)
         return [exact, expected_embedding(logits, table, resolution=1, stream=stream)]
 
+    def gradient() -> Any:
+        return mx.grad(lambda x: token_logprobs(x, ids, stream=stream).sum())(logits)
+
     calls: dict[str, Callable[[], Any]] = {
         "token_stats": lambda: [stats(), token_stats(logits, token_ids=ids, stream=stream)],
         "sample_tokens": lambda: sample_tokens(logits, key=key, stream=stream),
         "top_tokens": lambda: top_tokens(logits, 1, stream=stream),
         "token_logprobs": lambda: token_logprobs(logits, ids, stream=stream),
+        "head_logprobs": gradient,
         "token_probabilities": lambda: [
             token_probabilities(logits, dtype=output, stream=stream)
             for output in {dtype, mx.float32}

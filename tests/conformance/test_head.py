@@ -9,7 +9,7 @@ from mlx import nn
 
 from mlx_commit import TokenStats, head_stats, token_stats
 from mlx_commit.compat import mk1
-from mlx_commit.ops import head
+from mlx_commit.ops import chunks
 
 from .arrays import assert_same, assert_values, primitives, to_numpy
 from .frequencies import assert_frequencies
@@ -27,7 +27,7 @@ def whole_numbers(*shape, seed=0):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_POSITIONS", 6)
+    monkeypatch.setattr(chunks, "CHUNK_POSITIONS", 6)
 
 
 @pytest.mark.usefixtures("small_chunks")

@@ -200,7 +200,7 @@ def test_after_warming_up_a_server_compiles_and_checks_nothing():
     with mock.patch.dict(BACKENDS, metal=backend), mlx_commit.use_backend("metal"):
         mx.random.seed(0)
         mlx_commit.warm_up()
-        mlx_commit.warm_up("verify_drafts", "expected_embedding", table=table)
+        mlx_commit.warm_up("verify_drafts", "expected_embedding", "head_logprobs", table=table)
         assert mx.array_equal(mx.random.state[0], mx.random.key(0))
         known = set(simulator.sources)
         with mock.patch.object(selfcheck, "find_fault", pytest.fail):
@@ -224,6 +224,8 @@ def test_after_warming_up_a_server_compiles_and_checks_nothing():
                     mlx_commit.verify_drafts(logits, ids[:, :1], stop_token_ids=[2]),
                     mlx_commit.expected_embedding(logits, table, resolution=9),
                 )
+            gradient = mx.grad(lambda x: mlx_commit.head_logprobs(x, table, ids).sum())
+            mx.eval(gradient(logits[..., :4]))
         assert simulator.sources == known
     with pytest.raises(ValueError, match=r"'sampler'.* token_stats"):
         mlx_commit.warm_up("sampler")
