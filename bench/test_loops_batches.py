@@ -1,0 +1,193 @@
+"""What a batch of requests costs: in `BatchSampler`, and in the loops that use it."""
+
+import gc
+import io
+import random
+import re
+import tracemalloc
+
+import mlx.core as mx
+import pytest
+
+from bench.metal_path import build_seconds
+from mlx_commit import Threshold
+from mlx_commit.benchmark.timing import median_seconds
+from mlx_commit.decoding import (
+    BatchSampler,
+    Blocks,
+    Canvas,
+    Sampling,
+    Stopping,
+    decode_blocks,
+    decode_canvas,
+)
+
+pytestmark = pytest.mark.target
+
+VOCAB = 151936
+PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.1}
+EVERY_OPTION = PENALTIES | {
+    "min_p": 0.01,
+    "softcap": 30.0,
+    "suppress_ids": (1, 2),
+    "logit_bias": {3: 1.0},
+    "top_logprobs": 5,
+}
+# Views, and the marks of a kernel's rules. `Contiguous` copies no operand that is so already.
+NO_LAUNCH = {"Broadcast", "Contiguous", "CustomTransforms", "ExpandDims", "Slice"}
+SMALL_VOCAB, WIDTH = 64, 16
+SHAPES = {decode_canvas: Canvas, decode_blocks: Blocks}
+both_loops = pytest.mark.parametrize("loop", SHAPES)
+
+
+def filters(row):
+    return 0.6 + row / 100, 20 + row, 0.9 + row / 1000
+
+
+def under_way(rows, written=0, **options):
+    """A sampler whose rows each have their own filters, and its logits."""
+    sampler, source = BatchSampler(), random.Random(0)
+    logits = (3 * mx.random.normal((rows, VOCAB), key=mx.random.key(0))).astype(mx.bfloat16)
+    for row in range(rows):
+        sampler.add(Sampling(*filters(row), seed=row, **options), (4, 5))
+        # Words recur about as they do in prose, where the nth commonest has a share of 1 / n.
+        sampler.append(row, [int(VOCAB ** source.random()) * 7919 % VOCAB for _ in range(written)])
+    for _ in range(2):
+        mx.eval(sampler(logits))
+    return sampler, logits
+
+
+def launches(rows):
+    """Those that one more step adds to the graph: our kernels, and MLX's work on the history."""
+
+    def count(steps):
+        (sampler, logits), dot = under_way(rows, **EVERY_OPTION), io.StringIO()
+
+        def draw():
+            mx.export_to_dot(dot, [sampler(logits) for _ in range(steps)])
+
+        build_seconds({"graph": draw}, rounds=1, turns=1)
+        primitives = re.findall(r'label ="(\w+)", shape=rectangle', dot.getvalue())
+        assert "CustomKernel" in primitives
+        return sum(name not in NO_LAUNCH for name in primitives)
+
+    return count(3) - count(2)
+
+
+def test_launches(target):
+    counts = [launches(rows) for rows in (1, 8, 64)]
+    work = "launches in a BatchSampler step on Metal, with every option on"
+    target(work, max(counts), at_most=8, unit="")
+    target(
+        f"{work}: the most over the fewest, at 1, 8 and 64 requests",
+        max(counts) / min(counts),
+        at_most=1,
+    )
+
+
+def test_pythons_time_on_the_metal_path(target):
+    make_sampler = pytest.importorskip("mlx_lm.sample_utils").make_sampler
+    hosts = [
+        make_sampler(temp, top_p, top_k=top_k) for temp, top_k, top_p in map(filters, range(8))
+    ]
+    (plain, logits), (full, _) = under_way(8), under_way(8, **EVERY_OPTION)
+    seconds = build_seconds(
+        {
+            "host": lambda: mx.concatenate([f(logits[i : i + 1]) for i, f in enumerate(hosts)]),
+            "their filters": lambda: plain(logits),
+            "every option": lambda: full(logits),
+        },
+        rounds=20,
+    )
+    for name in ("their filters", "every option"):
+        work = f"building a BatchSampler step for Metal, 8 requests with {name}"
+        target(f"{work}, over mlx-lm's 8 samplers", seconds[name] / seconds["host"], at_most=1)
+
+
+@pytest.mark.usefixtures("native")
+def test_a_long_history(target):
+    def step(written):
+        sampler, logits = under_way(8, written, **PENALTIES)
+        return lambda: sampler(logits)
+
+    # Each step adds a token, so the sides start afresh before they have grown much.
+    rounds = [median_seconds({n: step(n) for n in (100, 8000)}, 0.03) for _ in range(5)]
+    ratios = sorted(seconds[8000] / seconds[100] for seconds in rounds)
+    work = f"a BatchSampler step with penalties, 8 x {VOCAB}: 8,000 tokens of output over 100"
+    target(work, ratios[2], at_most=1.3)
+
+
+def free(loop, rows, stopping, reads_views=False, **settings):
+    """A decode whose model costs nothing, and is sure of every position."""
+    logits = 1e5 * mx.random.normal((rows or 1, WIDTH, SMALL_VOCAB), key=mx.random.key(0))
+    mx.eval(logits)
+
+    def model(_, *state):
+        return (logits, None) if state else logits
+
+    model.reads_views = reads_views
+    return loop(model, [(1,)] * rows, SHAPES[loop](WIDTH, SMALL_VOCAB), stopping, **settings)
+
+
+@both_loops
+@pytest.mark.usefixtures("native")
+def test_rows_with_their_own_thresholds(target, loop):
+    def one_pass(commit):
+        decoding = free(loop, 1024, Stopping(10**9), commit=commit)
+        return lambda: sum(next(decoding).length for _ in range(1024))
+
+    own = [Threshold(0.5 + row / 4096) for row in range(1024)]
+    calls = {"own": one_pass(own), "shared": one_pass(own[0])}
+    assert calls["own"]() == calls["shared"]() == 1024 * WIDTH
+    seconds = median_seconds(calls)
+    work = f"{loop.__name__}, a pass over 1,024 rows with their own thresholds, over one rule"
+    target(work, seconds["own"] / seconds["shared"], at_most=1.3)
+
+
+def growth(work, size):
+    seconds = median_seconds({n: lambda n=n: work(n) for n in (size, 10 * size)}, warm_up=False)
+    return seconds[10 * size] / seconds[size]
+
+
+@pytest.mark.usefixtures("native")
+def test_ten_times_the_requests(target):
+    def come_and_go(count):
+        decoding = free(decode_blocks, 0, Stopping())
+        for _ in range(count):
+            decoding.cancel(decoding.admit((1,)))
+        assert len(decoding.finish().results) == count
+
+    target("ten times the admit and cancel calls, to 10,000", growth(come_and_go, 1000), at_most=12)
+
+
+@both_loops
+@pytest.mark.usefixtures("native")
+def test_ten_times_the_text(target, loop):
+    def write(reads_views):
+        def work(count):
+            decoding = free(loop, 1, Stopping(count), reads_views, commit=Threshold())
+            assert len(decoding.finish().result.token_ids) == count
+
+        return growth(work, 12_800)
+
+    work = f"{loop.__name__}, ten times the text, to 128,000 tokens"
+    target(work, write(reads_views=True), at_most=12)
+    target(f"{work}, for a model that takes its context as a tuple", write(reads_views=False))
+
+
+@pytest.mark.usefixtures("native")
+def test_memory_after_release(target):
+    decoding = free(decode_blocks, 0, Stopping(64), sampling=Sampling(1.0, **PENALTIES))
+
+    def held_after(requests):
+        for _ in range(requests):
+            row = decoding.admit(range(1000))
+            assert len(decoding.finish().release(row).token_ids) == 64
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] + mx.get_active_memory()
+
+    tracemalloc.start()
+    before, after = held_after(20), held_after(200)
+    tracemalloc.stop()
+    kept = max(after - before, 0) // 200
+    target("bytes kept for each released request", kept, at_most=0, unit="")
