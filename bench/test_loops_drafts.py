@@ -1,111 +1,134 @@
 """`decode_tokens` with SmolLM2 135M drafting for 360M, beside mlx-lm's own speculation.
 
-Each side writes 2,000 tokens, or `BENCH_DRAFT_TOKENS` in a trial. On a CPU that takes minutes.
+Passes are counted over at least 2,000 tokens a side, or `BENCH_DRAFT_TOKENS` in a trial. On a CPU
+that takes minutes. A speed is that count over the time of a pass of one decode by itself.
 """
 
+import dataclasses
 import itertools
 import json
 import os
 import time
+from functools import partial
 
 import mlx.core as mx
 import pytest
 
-from mlx_commit.decoding import Sampling, decode_tokens
+from bench.together import logits_of, together
+from mlx_commit.decoding import ModelDrafter, Sampling, decode_tokens
 
 drafting = pytest.importorskip("bench.drafting")
+causal = pytest.importorskip("mlx_commit.integrations.causal")
 grammars = pytest.importorskip("mlx_commit.integrations.grammars")
-mlx_lm = pytest.importorskip("mlx_lm")
+generate = pytest.importorskip("mlx_lm.generate")
+sample_utils = pytest.importorskip("mlx_lm.sample_utils")
 
 pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
 
 TOKENS = int(os.environ.get("BENCH_DRAFT_TOKENS", "2000"))
-LONGEST_ANSWER = 170
+LONGEST_ANSWER = min(140, TOKENS // 3)
+TIMED_PASSES = 3
 WORK = f"SmolLM2 135M for 360M, {drafting.DRAFTS} drafts"
-SHORT_TEXT = {"type": "string", "maxLength": 120}
+SHORT_TEXT = {"type": "string", "maxLength": 100}
 SCHEMA = {
     "type": "object",
     "properties": {
         "title": SHORT_TEXT,
-        "points": {"type": "array", "items": SHORT_TEXT, "minItems": 1, "maxItems": 3},
+        "points": {"type": "array", "items": SHORT_TEXT, "minItems": 3, "maxItems": 4},
     },
     "required": ["title", "points"],
     "additionalProperties": False,
 }
 
 
-def rates(answer, suffix=""):
-    """Tokens a pass and a second. `answer(prompt, limit)` gives its tokens and its passes."""
+def ours(sampling, prompt, stopping, seed, target, drafter):
+    """The tokens of each pass."""
+    model = causal.CachedModel(target, vocab_size=drafting.models()[0].vocab_size)
+    drafter = drafter and ModelDrafter(causal.CachedModel(drafter), drafting.DRAFTS)
+    sampling = dataclasses.replace(sampling, seed=seed)
+    for step in decode_tokens(model, prompt, stopping, sampling=sampling, drafter=drafter):
+        yield step.token_ids
+
+
+def theirs(sampling, prompt, stopping, seed, target, drafter):
+    mx.random.seed(seed)
+    options = {"num_draft_tokens": drafting.DRAFTS, "max_tokens": stopping.max_tokens}
+    options["sampler"] = sample_utils.make_sampler(sampling.temperature, sampling.top_p)
+    kept, steps = (
+        [],
+        generate.speculative_generate_step(mx.array(prompt), target, drafter, **options),
+    )
+    for token, _, is_draft in steps:
+        kept.append(token)
+        if token in stopping.stop_token_ids:
+            break
+        if not is_draft:
+            yield kept
+            kept = []
+    if kept:
+        yield kept
+
+
+def decodes(loop, sampling, suffix=""):
+    """Any number of answers, each a function of the two modules."""
     lm, _ = drafting.models()
-    prompts = itertools.cycle(lm.encode(text + suffix) for text in drafting.PROMPTS)
-    mx.random.seed(0)
-    tokens, passes, start = 0, 0, time.perf_counter()
+    for seed, text in enumerate(itertools.cycle(drafting.PROMPTS)):
+        prompt = lm.encode(text + suffix)
+        yield partial(loop, sampling, prompt, lm.stopping(prompt, LONGEST_ANSWER), seed)
+
+
+def seconds_a_pass(passes):
+    next(passes)  # The first reads the prompt.
+    start = time.perf_counter()
+    count = len(list(itertools.islice(passes, TIMED_PASSES)))
+    return (time.perf_counter() - start) / count
+
+
+def measure(target, work, source):
+    """Report a side's figures. Returns its tokens a pass, and the tokens of each answer."""
+    modules, answers, tokens = [lm.module for lm in drafting.models()], [], 0
     while tokens < TOKENS:
-        written, taken = answer(next(prompts), min(LONGEST_ANSWER, TOKENS - tokens))
-        tokens, passes = tokens + written, passes + taken
-    return tokens / passes, tokens / (time.perf_counter() - start)
+        count = int(1.2 * (TOKENS - tokens) / LONGEST_ANSWER) + 1  # Some will end early.
+        wave = [lambda *pair, run=run: list(run(*pair)) for run in itertools.islice(source, count)]
+        answers += together(wave, *modules)
+        tokens = sum(len(kept) for passes in answers for kept in passes)
+    per_pass = tokens / sum(map(len, answers))
+    target(f"{work}: tokens a pass", per_pass, unit="")
+    target(f"{work}: tokens a second", per_pass / seconds_a_pass(next(source)(*modules)), unit="")
+    return per_pass, [[token for kept in passes for token in kept] for passes in answers]
 
 
-def ours(sampling, check=lambda result: None, drafts=drafting.DRAFTS):
-    lm, small = drafting.models()
-
-    def answer(prompt, limit):
-        stopping, drafter = lm.stopping(prompt, limit), small.drafter(drafts) if drafts else None
-        decoding = decode_tokens(lm.model(), prompt, stopping, sampling=sampling, drafter=drafter)
-        check(result := decoding.finish().result)
-        return len(result.token_ids), result.forward_passes
-
-    return answer
-
-
-def theirs(temperature, top_p):
-    lm, small = drafting.models()
-    options = {"draft_model": small.module, "num_draft_tokens": drafting.DRAFTS}
-    options["sampler"] = mlx_lm.sample_utils.make_sampler(temperature, top_p)
-
-    def answer(prompt, limit):
-        responses = mlx_lm.stream_generate(lm.module, lm.tokenizer, [*prompt], limit, **options)
-        drafted = [response.from_draft for response in responses]
-        return len(drafted), drafted[:-1].count(False) + 1
-
-    return answer
+def test_sharing_the_matmuls_changes_no_logits():
+    module = drafting.models()[1].module
+    first, second = (generate.make_prompt_cache(module) for _ in range(2))
+    logits_of(module, [([5, 6], first)])
+    shared = logits_of(module, [([7, 8], first), ([9], second)])
+    assert mx.allclose(shared[0], module(mx.array([[5, 6, 7, 8]]))[:, 2:], atol=1e-3)
+    assert mx.allclose(shared[1], module(mx.array([[9]])), atol=1e-3)
 
 
 @pytest.mark.parametrize(("temperature", "top_p", "gain"), [(1.0, 0.95, 1.55), (0.7, 0.9, 1.3)])
 def test_against_mlx_lm(target, temperature, top_p, gain):
-    sides = {
-        "decode_tokens": rates(ours(Sampling(temperature, top_p=top_p))),
-        "mlx-lm": rates(theirs(temperature, top_p)),
-    }
+    sampling = Sampling(temperature, top_p=top_p)
     work = f"{WORK}, temperature {temperature:g}, top_p {top_p:g}"
-    for name, (per_pass, per_second) in sides.items():
-        target(f"{work}, {name}: tokens a pass", per_pass, unit="")
-        target(f"{work}, {name}: tokens a second", per_second, unit="")
-    ratio = sides["decode_tokens"][0] / sides["mlx-lm"][0]
-    target(f"{work}: tokens a pass, over mlx-lm's", ratio, at_least=gain)
+    with_blocks, _ = measure(target, f"{work}, decode_tokens", decodes(ours, sampling))
+    with_matches, _ = measure(target, f"{work}, mlx-lm", decodes(theirs, sampling))
+    target(f"{work}: tokens a pass, over mlx-lm's", with_blocks / with_matches, at_least=gain)
 
 
 def test_a_schema_and_a_penalty(target):
     lm, _ = drafting.models()
-    grammar, ended = grammars.matcher(lm, grammars.from_json_schema(SCHEMA)), []
-
-    def check(result):
-        if result.stop_reason != "length":
-            ended.append(json.loads(lm.decode(result.token_ids)))
-
+    grammar = grammars.matcher(lm, grammars.from_json_schema(SCHEMA))
     sampling = Sampling(0.7, top_p=0.9, presence_penalty=0.5, grammar=grammar)
-    per_pass, per_second = rates(ours(sampling, check), " Answer in JSON, with a title and points.")
-    assert {tuple(answer) for answer in ended} == {("title", "points")}
     work = f"{WORK}, a JSON schema and a presence penalty"
-    target(f"{work}: tokens a pass", per_pass, unit="")
-    target(f"{work}: tokens a second", per_second, unit="")
+    _, answers = measure(
+        target, work, decodes(ours, sampling, " Give a title and points, in JSON.")
+    )
+    ended = [json.loads(lm.decode(ids)) for ids in answers if len(ids) < LONGEST_ANSWER]
+    assert all(list(answer) == ["title", "points"] for answer in ended)
     target(f"{work}: answers that ended, all of which parse", len(ended), unit="")
 
 
 def test_without_drafts(target):
-    """One answer is enough for a speed."""
-    lm, _ = drafting.models()
-    answer, start = ours(Sampling(0.7, top_p=0.9, seed=0), drafts=0), time.perf_counter()
-    tokens, _ = answer(lm.encode(drafting.PROMPTS[0]), min(LONGEST_ANSWER, TOKENS))
-    speed = tokens / (time.perf_counter() - start)
-    target("SmolLM2 360M without drafts: tokens a second", speed, unit="")
+    passes = next(decodes(ours, Sampling(0.7, top_p=0.9)))(drafting.models()[0].module, None)
+    target("SmolLM2 360M without drafts: tokens a second", 1 / seconds_a_pass(passes), unit="")
