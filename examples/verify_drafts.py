@@ -34,6 +34,7 @@ while len(text) < len(prompt) + TOKENS and text[-1] not in stop_ids:
         target(text + drafts, DRAFTS + 1)[None],
         mx.array([drafts]),
         mx.concatenate(draft_logits)[None],
+        method="block",
         stop_token_ids=stop_ids,
         **OPTIONS,
     )

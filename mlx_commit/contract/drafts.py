@@ -73,7 +73,7 @@ def _redrawing(attempts: int, softcap: float = 0, vocab: int = VOCAB) -> Redrawi
 _WITHOUT_DRAFTS = (
     Probe(Redrawing(VOCAB, 0, 0)),
     *odd_probes(_redrawing(32), keys=two_keys),
-    long_probe(_redrawing(32, vocab=LONG_VOCAB), keys=lambda: [[9, 0]], temperature=lambda: [2, 2]),
+    long_probe(_redrawing(32, vocab=LONG_VOCAB), keys=lambda: [[9, 0]]),
 )
 
 SETTLE_DRAFTS = Kernel(

@@ -273,6 +273,7 @@ def _tokens_kept(operands: Operands, found: Results) -> Results:
 
 
 _EARLY_EDITS: dict[str, Sample] = {
+    "min_p": lambda: [0.2, 2],  # The second position has nothing to search for.
     "suppressed": lambda: [token_mask([6], LONG_VOCAB)],
     "adjusted": lambda: [token_mask([5], LONG_VOCAB)],
     "adjusted_ids": lambda: [[5]],
@@ -305,7 +306,7 @@ FIND_CUTOFF = Kernel(
             Filters(VOCAB, 1, 0, top_k=20), top_p=lambda: [0.7, 0.7, 0.7, 0.7, 1, 1, 0.7, 1.5]
         ),
         long_probe(Filters(LONG_VOCAB, 1, 0), top_p=lambda: [1, 0.8], top_k=lambda: [3, 0]),
-        long_probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8), min_p=lambda: [0.2, 2]),
+        long_probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8)),
         replace(long_probe(Filters(LONG_VOCAB, 1, 30, top_p=0.7), **_EARLY_EDITS), strided=True),
         Probe(Filters(LONGEST_VOCAB, 1, 0, top_p=0.8), samples={"logits": longest_row}),
         Probe(Filters(LONGEST_VOCAB, 1, 0, top_k=4, top_p=1), samples={"logits": longest_row}),

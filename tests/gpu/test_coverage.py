@@ -31,7 +31,6 @@ UNPROBED = {
 }
 # What one kernel cannot reach of the statements that it shares with others.
 UNREACHABLE = {
-    "find_cutoff": {"bodies/open_softmax.h: mc::is_nan(row.cutoff) [true]"},  # It has no cutoff.
     "sum_quantized_rows": {"bodies/write_sums.h: first + i < launch.width [false]"},  # whole words
 }
 # The variants that hold the code for other types than the usual ones.

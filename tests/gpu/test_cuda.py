@@ -48,9 +48,14 @@ def test_compiles_without_warnings_or_spills(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "stage"), [("token_stats", "cut_tiles"), ("find_cutoff", "narrow_nucleus")]
+    ("name", "stage"),
+    [
+        ("token_stats", "cut_tiles"),
+        ("find_cutoff", "narrow_nucleus"),
+        ("sample_tokens", "summarize_twice"),
+    ],
 )
-def test_the_stages_between_compile_too(name, stage):
+def test_the_other_stages_compile_too(name, stage):
     def first_launch(floats, integers):
         calls = retyped_probes(KERNELS[name], floats, integers)
         every = (each for call in calls for each in launches(CUDA, KERNELS[name], *call))
