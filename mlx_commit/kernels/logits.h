@@ -27,11 +27,11 @@ struct Row {
 template <typename T>
 MC_FUNCTION Row<T> row_of(Strided<T> logits, int vocab, TokenEdits edits, float cutoff,
                           float softcap) {
-  if (edits.adjusted.given && edits.adjusted_ids.values[0] < kLargestInt) {
-    return Row<T>{logits.values, logits.step, vocab, edits, cutoff, softcap, 0};
-  }
-  edits.adjusted = absent(edits.adjusted);
-  return Row<T>{logits.values, logits.step, vocab, edits, cutoff, 0, softcap};
+  const bool adjusts = edits.adjusted.given && edits.adjusted_ids.values[0] < kLargestInt;
+  edits.adjusted.given = adjusts;
+  edits.adjusted.length = adjusts ? edits.adjusted.length : 0;
+  const float first_cap = adjusts ? softcap : 0.0f;
+  return Row<T>{logits.values, logits.step, vocab, edits, cutoff, first_cap, softcap - first_cap};
 }
 
 // The model's own logits, under the softcap alone.
@@ -45,7 +45,7 @@ MC_FUNCTION Row<T> unedited(Row<T> row) {
 }
 
 MC_FUNCTION float capped(float x, float softcap) {
-  const float level = precise_tanh(within(x / softcap, -20.0f, 20.0f));
+  const float level = precise_tanh(within(x * (1 / softcap), -20.0f, 20.0f));
   return x == -infinity() ? x : softcap * level;
 }
 

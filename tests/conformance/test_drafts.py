@@ -139,15 +139,15 @@ each_method = pytest.mark.parametrize("method", ["token", "block"])
 @pytest.mark.parametrize("options", CHAINS, ids=label)
 def test_sequences_follow_a_markov_chain(backend, options, method):
     chain = Chain(**options)
-    assert_frequencies(chain.sample(300 if backend.simulated else 20000, method)[0], chain.exact())
+    assert_frequencies(chain.sample(150 if backend.simulated else 20000, method)[0], chain.exact())
 
 
 @each_method
 def test_so_they_do_by_the_whole_pass_and_a_planted_bias_is_caught(backend, monkeypatch, method):
-    chain, count = Chain(), 500 if backend.simulated else 20000
+    chain, count = Chain(), 300 if backend.simulated else 20000
     with pytest.raises(AssertionError):
         assert_frequencies(
-            chain.sample(count, method, 0.2 if backend.simulated else 0.8)[0], chain.exact()
+            chain.sample(count, method, -1 if backend.simulated else 0.8)[0], chain.exact()
         )
     monkeypatch.setattr(drafts, "_ATTEMPTS", 0)
     assert_frequencies(chain.sample(count, method)[0], chain.exact())

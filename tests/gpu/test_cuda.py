@@ -69,9 +69,10 @@ def test_the_logits_are_read_with_wide_loads_and_few_special_functions(architect
     variants = [launches_of("token_stats", *pair)[0][0] for pair in TYPES]
     compiled = compile_together(variants, architecture)
     entries = compiled.ptx.split(".entry")[1:]
-    # A lane has 32 logits, and they cost one exp2 each, and one more with a softcap.
+    # A lane has 32 logits. Their exp2 comes three times: for a weight, for a softcap, and for a
+    # softcap that goes before an adjustment.
     assert [len(re.findall(r"ld\.global(?:\.nc)?\.v4", x)) for x in entries] == [4, 4, 8]
-    assert all(64 <= x.count("ex2.approx") <= 66 for x in entries)
+    assert all(96 <= x.count("ex2.approx") <= 99 for x in entries)
     if architecture == "sm_90a":  # Two blocks of 256 threads fit a multiprocessor.
         assert max(map(int, re.findall(r"Used (\d+) registers", compiled.log))) <= 128
 
