@@ -178,7 +178,7 @@ class Rolling(Loop[RollingRow]):
         self._places: dict[int, int] = {}
         self._state: Any = None
         self._stats: TokenStats | None = None
-        self._policy_state = CommitState.initial(0, canvas.width)
+        self._policy_state: CommitState | None = None
 
     def new_row(self, index: int, settings: RowSettings) -> RollingRow:
         return RollingRow(index, settings, self.canvas)
@@ -188,6 +188,8 @@ class Rolling(Loop[RollingRow]):
         self._has_policy = any(row.rule is None for row in rows)
         policies = [row.policy for row in rows]
         self._policies = policies[0] if len(set(policies)) == 1 else policies
+        if not self._has_policy:
+            self._policy_state = None
         if not rows:
             self._places, self._state, self._stats = {}, None, None
 
@@ -206,14 +208,15 @@ class Rolling(Loop[RollingRow]):
             proposal = proposal_for(decision.rules, draws, [row.token_ids for row in rows])
             accepted = decision(proposal, candidates & ~mx.isnan(stats.sampled_confidence))
         if self._has_policy:
+            state = self._policy_state or CommitState.initial(len(rows), width)
             found, self._policy_state = commit_step(
-                stats, self._policy_state, self._policies, valid_mask=candidates
+                stats, state, self._policies, valid_mask=candidates
             )
             lengths, jumps = found.commit_lengths, found.jump_rows
         verdict = lengths if accepted is None else accepted
         assert verdict is not None
         with self.clock:
-            readout = Readout(draws, verdict, lengths, jumps)
+            readout = Readout(draws, verdict, lengths, jumps, self._policy_state)
         committed, jumped = (() if x is None else on_host(x) for x in (lengths, jumps))
 
         def advance(place: int, row: RollingRow) -> Step:
@@ -232,14 +235,10 @@ class Rolling(Loop[RollingRow]):
         if not shift.keeps_rows:
             self._places = {row.index: place for place, row in enumerate(rows)}
         if all(place is None for place in places):
-            self._state = None
-            self._policy_state = CommitState.initial(len(rows), self.canvas.width)
+            self._state = self._policy_state = None
             return None
         self._state = shift(self._state, self.canvas.state_fill)
-        if not self._has_policy:
-            # Never evaluated, its moves would pile up in a graph.
-            self._policy_state = CommitState.initial(len(rows), self.canvas.width)
-        elif not shift.keeps_rows:
+        if not shift.keeps_rows:
             self._policy_state = shift(self._policy_state, _POLICY_STATE_FILL)
         if not self.canvas.feedback:
             return None

@@ -52,7 +52,7 @@ class Guesses(NamedTuple):
 class Readout:
     """The one wait of a pass. `verdict` is the array that decides it, which comes back as lists."""
 
-    def __init__(self, draws: Draws, verdict: mx.array, *others: mx.array | None) -> None:
+    def __init__(self, draws: Draws, verdict: mx.array, *others: Any) -> None:
         arrays = [*draws.stats[:5], draws.logprobs, *(draws.top or (None, None))]
         self.verdict = read_back(verdict, arrays, others)
         self._columns: list[Any] = [None if array is None else on_host(array) for array in arrays]

@@ -133,6 +133,10 @@ class History:
         for record in self._records.values():
             record.most_tokens += most_tokens
 
+    def queue(self) -> None:
+        if self._buffers is not None:
+            mx.async_eval(self._buffers)
+
     def buffers(self, room: int = 0) -> Buffers | None:
         """With room for this many more tokens. None if all rows are greedy and have no penalty."""
         records = self._records.values()

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mlx_commit import AcceptanceRule, CommitPolicy
+from mlx_commit.decoding.batch import is_plain
 from mlx_commit.decoding.guesses import Guesses, Readout
 from mlx_commit.decoding.protocols import TokenIds
 from mlx_commit.decoding.repeats import tokens_before_loop
 from mlx_commit.decoding.results import DecodeError, Step, StepReason, StopReason
-from mlx_commit.decoding.sampler import BatchSampler, is_plain
+from mlx_commit.decoding.sampler import BatchSampler
 from mlx_commit.decoding.settings import Sampling, Stopping
 from mlx_commit.decoding.views import TokenView
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -14,22 +13,18 @@ from mlx_commit import (
     SampledTokens,
     VerifiedDrafts,
     sample_tokens,
-    token_logprobs,
-    token_stats,
-    top_tokens,
-    top_two_margin,
     verify_drafts,
 )
 from mlx_commit.backends.tracing import traced
 from mlx_commit.contract.settings import INT32_MAX
-from mlx_commit.decoding.by_row import floats, options_by_row, temperatures
+from mlx_commit.decoding.batch import Batch
+from mlx_commit.decoding.by_row import temperatures
 from mlx_commit.decoding.checks import check_logits, checked_ids, require_type
 from mlx_commit.decoding.guesses import Draws
 from mlx_commit.decoding.history import Buffers, History, with_tokens
 from mlx_commit.decoding.parsers import Parser
 from mlx_commit.decoding.settings import GREEDY, Sampling
 from mlx_commit.ops.arguments import all_integers, describe, integer
-from mlx_commit.ops.options import FILTERS
 
 _WORD_BYTES = 4
 _ALL_ALLOWED = 2**32 - 1
@@ -51,7 +46,7 @@ class BatchSampler:
         self._samplings: dict[int, Sampling] = {}
         self._parsers: dict[int, Parser] = {}
         self._history = History()
-        self._known: _Batch | None = None
+        self._known: Batch | None = None
         self._softcap: float | None = None
         self._vocab = INT32_MAX  # until logits have come
         # Rows, tokens and lengths that the device has appended, and the parsers have yet to see.
@@ -64,7 +59,7 @@ class BatchSampler:
 
     @property
     def has_penalties(self) -> bool:
-        return not self._batch.options.keys().isdisjoint(("repetition_penalty", "presence_penalty"))
+        return self._batch.has_penalties
 
     def add(self, sampling: Sampling = GREEDY, prompt_ids: Sequence[int] = ()) -> int:
         """Add a row after the others. Returns its number, which is never used again."""
@@ -111,6 +106,9 @@ class BatchSampler:
         `earlier`, `[len(rows), n]`, has the drafts of this round so far. Nothing is appended.
         """
         check_logits(draft_logits, len(self._samplings))
+        if not self._samplings:
+            return mx.zeros(0, mx.int32)
+        earlier = None if earlier is None else self._checked_drafts("earlier", earlier)
         count = 0 if earlier is None else earlier.shape[1]
         options = _by_position(self._options_after(earlier, 1, draft_logits.shape[-1]), 1)
         options["key"] = self._keys([_DRAFTING - count])
@@ -131,14 +129,8 @@ class BatchSampler:
         With `draft_logits`, the drafts must have been drawn under the same options, as `draft`
         does. Without them, the tokens are the very ones that calling the sampler would give.
         """
-        rows = len(self._samplings)
-        if not isinstance(draft_ids, mx.array) or draft_ids.ndim != 2 or len(draft_ids) != rows:
-            raise ValueError(
-                f"draft_ids must be an mx.array [{rows}, n], not {describe(draft_ids)}"
-            )
-        if draft_ids.size and not all_integers(draft_ids):
-            raise ValueError(f"draft_ids must be integers, not {draft_ids.dtype}")
-        count, draft_ids = draft_ids.shape[1] + 1, draft_ids.astype(mx.int32)
+        draft_ids = self._checked_drafts("draft_ids", draft_ids)
+        rows, count = len(draft_ids), draft_ids.shape[1] + 1
         check_logits(target_logits, rows, count)
         if not rows:
             return verify_drafts(target_logits, draft_ids, temperature=0)
@@ -159,7 +151,7 @@ class BatchSampler:
     def append(self, row: int, token_ids: Sequence[int]) -> int:
         """Add tokens to a row's output, as far as its grammar allows. Returns how many it took."""
         self._require(row)
-        taken = tuple(token_ids)
+        taken = checked_ids("token_ids", token_ids)
         if parser := self._parser(row):
             taken = tuple(itertools.takewhile(parser.take, taken))
         self._history.append(row, taken)
@@ -224,10 +216,14 @@ class BatchSampler:
             options["token_ids"] = token_ids.flatten()
         return self._batch.draws(logits.flatten(0, 1), options, repeats=count)
 
+    def queue_history(self) -> None:
+        """Send the history's pending work to the device, so that another thread can go on."""
+        self._history.queue()
+
     @property
-    def _batch(self) -> "_Batch":
+    def _batch(self) -> Batch:
         if self._known is None:
-            self._known = _Batch(self._samplings, self._mask_id, self._vocab)
+            self._known = Batch(self._samplings, self._mask_id, self._vocab)
         return self._known
 
     def _vocab_of(self, logits: mx.array) -> int:
@@ -294,76 +290,18 @@ class BatchSampler:
             self._history.advance(buffers, ids.size // len(ids))
         self._unread = (self._batch.rows, ids, lengths) if self._parsers else None
 
+    def _checked_drafts(self, name: str, ids: mx.array) -> mx.array:
+        rows = len(self._samplings)
+        is_table = isinstance(ids, mx.array) and ids.ndim == 2 and len(ids) == rows
+        if not is_table or (ids.size and not all_integers(ids)):
+            raise ValueError(
+                f"{name} must be an mx.array of integers [{rows}, n], not {describe(ids)}"
+            )
+        return ids.astype(mx.int32)
+
     def _require(self, row: int) -> None:
         if row not in self._samplings:
             raise ValueError(f"there is no row {row!r} in the sampler")
-
-
-class _Batch:
-    """What follows from the rows' settings alone. It is made anew when rows come or go."""
-
-    def __init__(self, samplings: dict[int, Sampling], mask_id: int | None, vocab: int) -> None:
-        self.rows, self.samplings = tuple(samplings), list(samplings.values())
-        self.top = max((each.top_logprobs for each in self.samplings), default=0)
-        self.misfits = {row: x for row, each in samplings.items() if (x := _misfit(each, vocab))}
-        self._mask_id = mask_id
-        self._needs_logprobs = mask_id is not None or not all(map(is_plain, self.samplings))
-
-    @cached_property
-    def options(self) -> dict[str, Any]:
-        return options_by_row(self.samplings, self._mask_id)
-
-    def draws(
-        self,
-        logits: mx.array,
-        options: dict[str, Any],
-        scales: Sequence[float] | None = None,
-        margin: bool = False,
-        repeats: int = 1,
-    ) -> Draws:
-        """Draw from what the filters leave, and judge the distribution before them."""
-        scored_at = self._score_temperature if scales is None else self._scored_at(scales)
-        if scored_at is not None and repeats > 1 and len(scored_at) > 1:
-            scored_at = mx.repeat(scored_at, repeats)
-        stats = token_stats(logits, score_temperature=scored_at, score_unfiltered=True, **options)
-        softcap, logprobs, margins = options.get("softcap"), None, None
-        if self._needs_logprobs or scales is not None:
-            ids = mx.stack([stats.sampled_ids, stats.greedy_ids], axis=-1)
-            logprobs = token_logprobs(logits, ids, softcap=softcap)
-        if margin:
-            edits = {name: x for name, x in options.items() if name not in ("key", *FILTERS)}
-            if scored_at is not None:
-                edits["temperature"] = scored_at
-            margins = top_two_margin(logits, **edits)
-        top = top_tokens(logits, self.top, softcap=softcap) if self.top else None
-        return Draws(stats, logprobs, top, margins)
-
-    @cached_property
-    def _score_temperature(self) -> mx.array | None:
-        return self._scored_at([1.0] * len(self.rows))
-
-    def _scored_at(self, scales: Sequence[float]) -> mx.array | None:
-        """None if it is that of the draws, which spares a read of the logits."""
-        pairs = list(zip(self.samplings, scales, strict=True))
-        scored_at = [(each.score_temperature or 1.0) * scale for each, scale in pairs]
-        drawn_at = [1.0 if each.is_greedy else each.temperature * scale for each, scale in pairs]
-        return None if scored_at == drawn_at else floats(scored_at)
-
-
-def _misfit(sampling: Sampling, vocab: int) -> str:
-    """The token, if any, that a request names and the logits lack."""
-    for name, ids in ("suppress_ids", sampling.suppress_ids), ("logit_bias", sampling.logit_bias):
-        if ids and max(ids) >= vocab:
-            return f"{name} holds {max(ids)}, but ids run from 0 to {vocab - 1}"
-    return ""
-
-
-def is_plain(sampling: Sampling) -> bool:
-    """Whether a token's confidence is the model's own probability, and too large to underflow."""
-    is_edited = sampling.suppress_ids or sampling.logit_bias or sampling.grammar is not None
-    is_penalized = sampling.penalizes_recent or sampling.penalizes_output
-    is_heated = sampling.temperature > 1 or sampling.score_temperature not in (None, 1)
-    return not (is_edited or is_penalized or is_heated)
 
 
 def preceding(token_ids: mx.array, counts: Sequence[int]) -> mx.array:

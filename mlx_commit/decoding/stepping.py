@@ -69,6 +69,7 @@ class Loop(ABC, Generic[RowKind]):
             self._has_changed = False
             self.regroup(rows)
         advance = self.run_pass(rows)
+        self.sampler.queue_history()
         problems = [self.sampler.problem(row.slot) for row in rows]
         for place, row in enumerate(rows):
             if row.index not in self.rows:  # It was cancelled before its turn.

@@ -220,7 +220,7 @@ class Whisper:
             return logits
 
         result = decode_tokens(model, prompt, stopping, sampling=sampling).finish().result
-        # The result's own confidences are those at the temperature of the draw.
+        # The result's own confidences include any penalty, and its logprobs no suppression.
         confidence = token_stats(
             mx.concatenate(seen[: len(result.token_ids)]),
             temperature=0,

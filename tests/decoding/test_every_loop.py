@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
@@ -127,6 +128,17 @@ def test_penalties_see_every_accepted_token(loop, penalty):
     rule = {} if loop is LOOPS["tokens"] else {"commit": TopK(1)}
     sampling = Sampling(suppress_ids=(1,), **penalty)
     assert sorted(tokens_of(loop(later_is_surer, sampling=sampling, **rule))) == [0, 2, 3, 4]
+
+
+@every_loop
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_each_step_may_run_on_another_thread(loop, temperature):
+    sampling = Sampling(temperature, seed=0, presence_penalty=1, repetition_penalty=2)
+    decoding = loop(unsure, sampling=sampling)
+    while not decoding.result.stop_reason:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(next, decoding).result()
+    assert decoding.result.token_ids == tokens_of(loop(unsure, sampling=sampling))
 
 
 def test_a_step_has_the_input_that_the_model_saw():

@@ -130,6 +130,10 @@ def test_bad_calls_are_refused_and_change_nothing():
         (lambda: sampler.add(Sampling(softcap=30), "text"), "prompt_ids"),
         (lambda: sampler.add(Sampling()), "softcap"),
         (lambda: sampler.remove(5), "no row 5"),
+        (lambda: sampler.append(row, [1.5]), "token_ids"),
+        (lambda: sampler.draft(mx.zeros((1, VOCAB)), mx.array([3])), "earlier"),
+        (lambda: sampler.verify(mx.zeros((1, 2, VOCAB)), [[3]]), "draft_ids"),
+        (lambda: sampler.verify(mx.zeros((1, 3, VOCAB)), mx.array([[3]])), r"\[1, 2, vocab\]"),
         (lambda: sampler(mx.zeros((2, VOCAB))), r"not \[1, vocab\]"),
     ]:
         with pytest.raises(ValueError, match=message):
