@@ -71,8 +71,9 @@ if __name__ == "__main__":
     def speller(token_ids, positions, ahead=0):
         """A toy that is sure of vowels, and of any letter that follows a known one."""
         places = [position + ahead for position in positions]
-        sure = [SENTENCE[i] in b"aeiou" or token_ids[i - 1] != MASK for i in places]
-        is_right = mx.arange(128) == mx.array([[SENTENCE[i]] for i in places])
+        text = SENTENCE.ljust(32)  # SDAR's last block reaches past the end.
+        sure = [text[i] in b"aeiou" or token_ids[i - 1] != MASK for i in places]
+        is_right = mx.arange(128) == mx.array([[text[i]] for i in places])
         return is_right * mx.where(mx.array(sure), 12.0, 4.0)[:, None]
 
     task = MASK, [SENTENCE[:2]], Stopping(len(SENTENCE) - 2)
