@@ -96,9 +96,19 @@ ALWAYS_INLINE void store_rounded(float* to, Floats x) {
   store(to, x);
 }
 
-ALWAYS_INLINE void store_rounded(Bfloat* to, Floats x) {
+// In the upper half of each word.
+ALWAYS_INLINE Words bfloat_bits(Floats x) {
   const Words bits = bit_cast<Words>(x);
-  const Words rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+  return bits + 0x7fffu + (bits >> 16 & 1u);
+}
+
+// The counterpart of load_unordered.
+ALWAYS_INLINE void store_unordered(Bfloat* to, Pair x) {
+  store(to, bfloat_bits(x.first) >> 16 | (bfloat_bits(x.second) & 0xffff0000u));
+}
+
+ALWAYS_INLINE void store_rounded(Bfloat* to, Floats x) {
+  const Words rounded = bfloat_bits(x) >> 16;
 #if USE_AVX512
   store(to, _mm512_cvtepi32_epi16(bit_cast<__m512i>(rounded)));
 #else

@@ -37,13 +37,19 @@ void write_row(const Logits& logits, const Weigher& weigher, T* row, const Value
     T* destination = row + int64_t{tile} * kTile;
     const int wanted = min<int64_t>(kTile, row + logits.vocab() - destination);
     T padded[kTile];
-    logits.visit(tile, [&](const auto* values, int length) {
+    logits.visit(tile, [&]<typename From>(const From* values, int length) {
       T* to = wanted == length ? destination : padded;
       weigher.with_function([=](auto weigh) {
-        for (int i = 0; i < length; i += kLanes) {
-          prefetch_next_tile<std::remove_cvref_t<decltype(*values)>, kLanes>(values + i);
-          const Floats x = load_floats(values + i);
-          store_rounded(to + i, value_of(x, weigh(x).weight));
+        const auto of = [=](Floats x) { return value_of(x, weigh(x).weight); };
+        for (int i = 0; i < length; i += 2 * kLanes) {
+          prefetch_next_tile(values + i);
+          if constexpr (std::is_same_v<From, Bfloat> && std::is_same_v<T, Bfloat>) {
+            const Pair x = load_unordered(values + i);
+            store_unordered(to + i, {of(x.first), of(x.second)});
+          } else {
+            store_rounded(to + i, of(load_floats(values + i)));
+            store_rounded(to + i + kLanes, of(load_floats(values + i + kLanes)));
+          }
         }
       });
       if (to == padded) {

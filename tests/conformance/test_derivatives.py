@@ -69,6 +69,10 @@ OPS = {
         lambda x, **options: mc.token_logprobs(x, to_mlx(IDS), **options),
         drawing_nothing(lambda d: picked(d.log_probabilities, IDS)),
     ),
+    "one_logprob": (
+        lambda x, **options: mc.token_logprobs(x, to_mlx(IDS[:, 1:2]), **options),
+        drawing_nothing(lambda d: picked(d.log_probabilities, IDS[:, 1:2])),
+    ),
     "top_tokens": (
         lambda x, **options: mc.top_tokens(x, 2, **options).logprobs,
         drawing_nothing(lambda d: -np.sort(-d.log_probabilities)[:, :2]),

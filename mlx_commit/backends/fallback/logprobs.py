@@ -24,11 +24,14 @@ def _rivals(row: Softmax, greedy: mx.array) -> mx.array:
     return mx.where(mx.isnan(row.mass), math.nan, mass / best)
 
 
-def _logprobs(row: Softmax, ids: mx.array) -> tuple[mx.array, mx.array]:
+def _logprobs(
+    row: Softmax, ids: mx.array, logits: mx.array | None = None
+) -> tuple[mx.array, mx.array]:
     """With the rivals' mass, from which the best token's derivative, 1 - p, does not cancel."""
     greedy = greedy_ids(row)
     rivals = _rivals(row, greedy)
-    return mx.where(mx.equal(ids, greedy), -mx.log1p(rivals), row.logprobs_of(ids)), rivals
+    logprobs = row.logprobs_of(ids, logits)
+    return mx.where(mx.equal(ids, greedy), -mx.log1p(rivals), logprobs), rivals
 
 
 def top_tokens(given: Operands, settings: Settings) -> dict[str, mx.array]:
@@ -88,13 +91,13 @@ def _reported(
 def token_logprobs(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
     ids = mx.stop_gradient(given.token_ids).astype(mx.int64).reshape(len(row.logits), -1)
-    if given.ignore_index is None:
-        logprobs, rivals = _logprobs(row, ids)
-    else:
-        is_ignored = mx.equal(ids, given.ignore_index)
+    is_ignored = None if given.ignore_index is None else mx.equal(ids, given.ignore_index)
+    if is_ignored is not None:
         # Or an unusable position would have NaN for its derivative.
         row.logits = mx.where(is_ignored.all(axis=1, keepdims=True), 0, row.logits)
-        logprobs, rivals = _logprobs(row, ids)
+    saves_a_copy = ids.shape[1] == 1 and row.logits.dtype != mx.float32
+    logprobs, rivals = _logprobs(row, ids, row.set_apart(ids) if saves_a_copy else None)
+    if is_ignored is not None:
         logprobs = mx.where(is_ignored, 0, logprobs)
     return {
         "logprobs": row.by_position(logprobs),

@@ -110,11 +110,22 @@ class Softmax:
         """The sum of the weights, where the peak's is 1. It is NaN at an unusable position."""
         return self.if_usable(self.levels[-1].sum(axis=2))
 
-    def logprobs_of(self, ids: mx.array) -> mx.array:
+    def set_apart(self, ids: mx.array) -> mx.array:
+        """The logit of one token at each position, without a second reader of `wide`.
+
+        It is written into `wide`, so that its derivatives still meet in float32. Call this first.
+        """
+        inside = mx.clip(ids, 0, self.logits.shape[1] - 1)
+        logits = mx.take_along_axis(self.logits, inside, axis=1).astype(mx.float32)
+        self.wide = mx.put_along_axis(self.wide, inside, logits, axis=1)
+        return logits
+
+    def logprobs_of(self, ids: mx.array, logits: mx.array | None = None) -> mx.array:
         """An id outside the vocabulary has no probability. A token with none has no derivative."""
         ids = mx.stop_gradient(ids).astype(mx.int64).reshape(len(self.logits), -1)
         inside = mx.clip(ids, 0, self.logits.shape[1] - 1)
-        logits = mx.take_along_axis(self.wide, inside, axis=1)
+        if logits is None:
+            logits = mx.take_along_axis(self.wide, inside, axis=1)
         is_barred = mx.logical_or(mx.not_equal(ids, inside), mx.equal(logits, -math.inf))
         log_mass = mx.log(self.mass)
         logprobs = self.gaps(mx.where(is_barred, self.peak, logits)) - log_mass
