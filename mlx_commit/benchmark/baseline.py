@@ -164,6 +164,8 @@ def scores(
 ) -> mx.array:
     """What the softmax is taken of, in float32."""
     x = logits.astype(mx.float32)
+    if softcap:
+        x = mx.tanh(x / softcap) * softcap
     if allowed is not None:
         bits = allowed[..., None] >> mx.arange(32, dtype=allowed.dtype) & 1
         x = mx.where(mx.flatten(bits, -2), x, -math.inf)
@@ -177,8 +179,6 @@ def scores(
         counts = Counter(recent_ids)
         deductions = [presence_penalty + count * frequency_penalty for count in counts.values()]
         x = x.at[..., mx.array(list(counts))].subtract(mx.array(deductions))
-    if softcap:
-        x = mx.tanh(x / softcap) * softcap
     if suppress_ids:
         x[..., mx.array(list(suppress_ids))] = -math.inf
     if temperature not in (0, 1):
