@@ -8,7 +8,10 @@ from mlx.utils import tree_flatten
 
 from mlx_commit import head_logprobs, token_logprobs
 from mlx_commit.benchmark.timing import peak_bytes
+from mlx_commit.contract.gradient import LOGPROBS_GRADIENT
+from mlx_commit.contract.logprobs import TOKEN_LOGPROBS
 from mlx_commit.ops import chunks
+from mlx_commit.ops.distribution import Distribution
 
 from .arrays import (
     INF,
@@ -45,7 +48,14 @@ def exact_gradient(logits, ids, cotangents, softcap=None, temperature=1.0):
     return (asked - asked.sum(axis=1, keepdims=True) * p) * slope / temperature
 
 
-@pytest.mark.only_on("native", "simulated", "gpu")
+def launched(logits, ids, cotangents, **options):
+    """The two kernels by hand, since the eager path leaves every transform to the fallback."""
+    source = Distribution.of("test", logits, options, None).changed(token_ids=ids)
+    saved = source.launch(TOKEN_LOGPROBS)._asdict()
+    return source.launch(LOGPROBS_GRADIENT, cotangents=cotangents, **saved).gradient
+
+
+@pytest.mark.only_on("native", "served", "simulated", "gpu")
 @each_float_type
 @pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "temperature": 0.7}], ids=str)
 def test_the_backward_kernel(backend, dtype, options):
@@ -54,7 +64,8 @@ def test_the_backward_kernel(backend, dtype, options):
     ids[::2, 2] = ids[::2, 1]
     for count in (1, 4):
         cotangents = rng.standard_normal((12, count))
-        gradient = pulled(logits, to_mlx(ids[:, :count]), to_mlx(cotangents), **options)
+        backward = launched if backend.eager else pulled
+        gradient = backward(logits, to_mlx(ids[:, :count]), to_mlx(cotangents), **options)
         assert not {"Exp", "AsType"} & set(primitives(gradient)), "pure MLX served"
         assert gradient.dtype == dtype
         expected = exact_gradient(logits, ids[:, :count], cotangents, **options)
