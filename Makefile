@@ -57,7 +57,7 @@ bench: setup
 	$(BENCH) $(ARGS)
 
 bench-targets: setup
-	$(BENCH) -m target $(ARGS)
+	$(BENCH) --ignore bench/test_ops.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -43,9 +43,3 @@ def through_mlx_lm():
         tokens += len(drafted)
         passes += drafted[:-1].count(False) + 1
     return tokens / passes
-
-
-@cache
-def unpatched():
-    """Call it outside any patch. Every benchmark shares the one run."""
-    return through_mlx_lm()

@@ -17,16 +17,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mlx_commit
-from bench.gpu_targets import SECTIONS
 from mlx_commit.benchmark import machine
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFORMANCE = ROOT / "tests/conformance"
+# Each file of benchmarks. That of `test_ops.py` has no targets, and would take the whole stage.
+SECTIONS = {
+    file.stem.removeprefix("test_").replace("_", "-"): file
+    for file in sorted(ROOT.glob("bench/test_*.py"))
+    if file.name != "test_ops.py"
+}
 # A file for each family of kernels. Under a sanitizer the whole suite would take too long.
 SANITIZED = "commit_step drafts drop_in embedding filters layouts logprobs probabilities rules"
 STAGE_SECONDS = 570
 MOST_AT_ONCE = 16
 NO_TESTS_SELECTED = 5  # pytest's exit status
+QUIET = "-q", "--tb=short", "-p", "no:cacheprovider"
 ENVIRONMENT = {
     "MLX_ENABLE_CACHE_THRASHING_CHECK": "0",  # Tests make more graphs than MLX allows a process.
     "PYTHONUNBUFFERED": "1",  # A job that is cut off still leaves its log.
@@ -46,7 +52,7 @@ class Job(NamedTuple):
 def pytest_arguments(file, backend, selection):
     ours = f"{backend} and not metal-sim and not cpu-served"
     selection = f"{ours} and ({selection})" if selection else ours
-    return [file, "-k", selection, "-q", "--tb=short", "--maxfail=8", "-p", "no:cacheprovider"]
+    return [file, "-k", selection, "--maxfail=8", *QUIET]
 
 
 def check_jobs(args, backend):
@@ -59,7 +65,7 @@ def check_jobs(args, backend):
 
 def time_jobs(args, _):
     for section in args.sections or SECTIONS:
-        command = [sys.executable, "-m", "bench.gpu_targets", section]
+        command = [sys.executable, "-m", "pytest", SECTIONS[section], *QUIET, "--fail-on-miss"]
         yield Job(section, [*command, "--dry-run"] if args.dry_run else command, {})
 
 

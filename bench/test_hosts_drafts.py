@@ -12,9 +12,8 @@ dflash = pytest.importorskip("mlx_vlm.speculative.dflash")
 server = pytest.importorskip("mlx_vlm.server.generation")
 vlm_speculation = pytest.importorskip("mlx_commit.integrations.patching.vlm_speculation")
 
-pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
+pytestmark = pytest.mark.models
 
-WORK = f"SmolLM2 135M for 360M, {drafting.DRAFTS} drafts, temperature 1, tokens a pass"
 STORY = (
     "Once upon a time, in a village by the sea, there lived a lighthouse keeper named Tom. Every "
     "night he climbed the stairs to light the lamp, and every morning he wrote down the ships that "
@@ -23,16 +22,16 @@ STORY = (
 )
 
 
-def test_mlx_lm(target):
-    theirs = drafting.unpatched()
+def test_mlx_lm(run):
+    theirs = drafting.through_mlx_lm()
     with patch("mlx_lm") as applied:
         ours = drafting.through_mlx_lm()
     assert "mlx_lm.generate.speculative_generate_step" in applied.served
-    target(f"mlx-lm, {WORK}, unpatched", theirs, unit="")
-    target(f"mlx-lm, {WORK}, patched over that", ours / theirs, at_least=1.55)
+    run.note("tokens a pass, unpatched mlx-lm", theirs, "")
+    run.judge("tokens a pass, patched mlx-lm over unpatched", ours / theirs)
 
 
-def test_mlx_vlms_dflash_rounds(target):
+def test_mlx_vlms_dflash_rounds(run):
     """No DFlash drafter is small enough. Both models read one text, and their logits stand in."""
     large, small = drafting.models()
     ids, count = mx.array([large.tokenizer.encode(STORY)]), drafting.DRAFTS
@@ -59,5 +58,5 @@ def test_mlx_vlms_dflash_rounds(target):
     with patch("mlx_vlm.sampling") as applied:
         ours = tokens_a_pass()
     assert applied.served.total() == len(starts)
-    target(f"mlx-vlm, {WORK}, unpatched", theirs, unit="")
-    target(f"mlx-vlm, {WORK}, patched over that", ours / theirs, at_least=1)
+    run.note("tokens a pass, unpatched mlx-vlm", theirs, "")
+    run.judge("tokens a pass, patched mlx-vlm over unpatched", ours / theirs)

@@ -14,8 +14,6 @@ from mlx_commit import patch
 sample_utils = pytest.importorskip("mlx_lm.sample_utils")
 generate = pytest.importorskip("mlx_lm.generate")
 
-pytestmark = pytest.mark.target
-
 VOCAB = 151936
 
 
@@ -45,18 +43,19 @@ def without_evaluation():
     return mock.patch.multiple(mx, eval=lambda *_: None, async_eval=lambda *_: None)
 
 
-def test_the_graph_of_a_batch(target):
+def test_the_graph_of_a_batch(run):
     with patch("mlx_lm") as applied:
         steps = [step_of(own_samplers(count)) for count in (2, 32)]
         with without_evaluation():
             few, many = (graph_nodes(step) for step in steps)
     assert applied.served.total() == 2 and many["CustomKernel"]
-    work = "mlx-lm on Metal, a patched step"
-    target(f"{work}, graph nodes at 32 requests over 2", many.total() / few.total(), at_most=1)
-    target(f"{work}, our launches", many["CustomKernel"], unit="")
+    run.judge(
+        "a patched mlx-lm step: graph nodes at 32 requests over 2", many.total() / few.total()
+    )
+    run.note("a patched mlx-lm step: our launches", many["CustomKernel"], "")
 
 
-def test_the_time_to_build_a_step(target):
+def test_the_time_to_build_a_step(run):
     logprobs, tokens = mx.zeros((1, VOCAB), mx.bfloat16), mx.zeros(8, mx.uint32)
     mx.eval(logprobs, tokens)
     batch, alone = [], []
@@ -71,6 +70,6 @@ def test_the_time_to_build_a_step(target):
                 seconds = build_seconds(calls, rounds=40, turns=5)
         batch.append(seconds["batch"] - seconds["no sampler"])
         alone.append(seconds["alone"])
-    work = "mlx-lm on Metal, building the patched sampling over the host's"
-    target(f"{work}, 8 requests", median(batch[1::2]) / median(batch[::2]), at_most=1)
-    target(f"{work}, one request with top_p", median(alone[1::2]) / median(alone[::2]), at_most=5)
+    for requests, times in ("8 requests", batch), ("one request with top_p", alone):
+        work = f"building patched sampling for {requests}: time over mlx-lm's"
+        run.judge(work, median(times[1::2]) / median(times[::2]))

@@ -7,7 +7,6 @@ import pytest
 
 import mlx_commit
 from mlx_commit.benchmark.inputs import logits
-from mlx_commit.benchmark.timing import median_seconds
 from mlx_commit.integrations.lm_sampler import make_sampler
 
 sample_utils = pytest.importorskip("mlx_lm.sample_utils")
@@ -75,14 +74,12 @@ CASES = MASKED_CASES | LM_CASES
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("side", ["host", "ours"])
-def test_sampling(timed, case, side, request):
-    timed(CASES[case](request)[side], group=case)
-
-
-@pytest.mark.target
-@pytest.mark.parametrize("case", CASES)
-def test_sampling_against_the_host(target, case, request):
-    seconds = median_seconds(CASES[case](request))
-    goal = 20 if case in MASKED_CASES else None  # mlx-lm's target is its whole step.
-    target(f"{case}, against the host", seconds["host"] / seconds["ours"], at_least=goal)
+def test_sampling_against_the_host(run, case, request):
+    if run.is_dry:
+        pytest.skip("it has only real shapes")
+    seconds = run.seconds(CASES[case](request))
+    speedup = seconds["host"] / seconds["ours"]
+    if case in MASKED_CASES:
+        run.judge("a masked diffusion model's sampling: faster patched", speedup, case)
+    else:  # mlx-lm's target is its whole step.
+        run.note(f"{case}: faster with ours", speedup)

@@ -5,10 +5,9 @@ import random
 
 import mlx.core as mx
 import pytest
-from mlx_lm.models.cache import KVCache
 
+from bench.run import in_pure_mlx
 from mlx_commit import CommitPolicy, CommitState, Threshold, commit_step, token_stats
-from mlx_commit.benchmark.timing import median_seconds, peak_bytes
 from mlx_commit.decoding import (
     Blocks,
     Canvas,
@@ -16,19 +15,17 @@ from mlx_commit.decoding import (
     Stopping,
     decode_blocks,
     decode_canvas,
+    decode_masks,
     decode_tokens,
 )
-from mlx_commit.integrations.causal import CachedModel
-from mlx_commit.integrations.diffusion_gemma import DiffusionLM
-from tests.integrations import tiny_models
 
-pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
+KVCache = pytest.importorskip("mlx_lm.models.cache").KVCache
+CachedModel = pytest.importorskip("mlx_commit.integrations.causal").CachedModel
 
 BATCH, WIDTH, VOCAB = 8, 256, 1024
 PASSES, TOKENS = 64, 2048
 PROMPTS = [(row,) for row in range(BATCH)]
 ENDLESS = Stopping(10**9)
-HEAD_VOCAB, HEAD_DIM = 262144, 2816
 
 
 def next_pass(start, rows=1):
@@ -53,13 +50,8 @@ def free_logits(sure):
     return logits
 
 
-def ratio(step, ops):
-    seconds = median_seconds({"step": step, "ops": ops}, seconds=0.5)
-    return seconds["step"] / seconds["ops"]
-
-
 @pytest.mark.parametrize("sure", [0, 16, WIDTH])
-def test_a_canvas_step_against_its_ops(target, sure):
+def test_a_canvas_step_against_its_ops(run, sure):
     logits, policy, state = free_logits(sure), CommitPolicy(), CommitState.initial(BATCH, WIDTH)
 
     def ops():
@@ -76,12 +68,12 @@ def test_a_canvas_step_against_its_ops(target, sure):
 
     step = next_pass(start, BATCH)
     assert step() == ops()[0].commit_lengths.tolist() == [sure] * BATCH
-    work = f"decode_canvas, {BATCH} x {WIDTH}, committing {sure} a row: a step over its floor"
-    target(work, ratio(step, floor), at_most=1.5)
+    measured = run.ratio(step, floor, 0.5)
+    run.judge("a decode_canvas step: time over its floor", measured, f"committing {sure} a row")
 
 
 @pytest.mark.parametrize("loop", [decode_canvas, decode_blocks])
-def test_a_step_under_a_rule_against_its_ops(target, loop):
+def test_a_step_under_a_rule_against_its_ops(run, loop):
     logits, rule = free_logits(16), Threshold()
 
     def ops():
@@ -96,7 +88,7 @@ def test_a_step_under_a_rule_against_its_ops(target, loop):
 
     step = next_pass(start, BATCH)
     assert step() == ops().sum(axis=1).tolist()
-    target(f"{loop.__name__}, {BATCH} x {WIDTH}, a rule: a step over its ops", ratio(step, ops))
+    run.note(f"a {loop.__name__} step under a rule: time over its ops", run.ratio(step, ops, 0.5))
 
 
 class FreeModule:
@@ -114,7 +106,7 @@ class FreeModule:
 
 
 @pytest.mark.parametrize("drafts", ["hold", "fail"])
-def test_a_drafted_pass_is_flat_in_the_context(target, drafts, monkeypatch):
+def test_a_drafted_pass_is_flat_in_the_context(run, drafts, monkeypatch):
     monkeypatch.setattr(KVCache, "state", ())
 
     def drafted_pass(length):
@@ -128,34 +120,60 @@ def test_a_drafted_pass_is_flat_in_the_context(target, drafts, monkeypatch):
 
     # The lookup weighs up to 32 earlier copies of a token, which takes 32,000 of these to reach.
     # From there on, nothing in a pass may grow.
-    seconds = median_seconds({length: drafted_pass(length) for length in (32_000, 320_000)})
-    work = f"a pass with drafts that {drafts}"
-    target(f"{work}, 32,000 tokens of context", seconds[32_000] * 1e3, at_most=0.5, unit=" ms")
-    target(f"{work}, ten times that context", seconds[320_000] / seconds[32_000], at_most=1.2)
+    seconds = run.seconds({length: drafted_pass(length) for length in (32_000, 320_000)})
+    case = f"drafts that {drafts}"
+    run.judge("a drafted pass at 32,000 tokens of context", seconds[32_000] * 1e3, case)
+    run.judge("a drafted pass: time at ten times that", seconds[320_000] / seconds[32_000], case)
 
 
-def test_a_diffusion_gemma_step_against_its_head(target):
-    text_config = vars(tiny_models.diffusion_gemma().config.text_config)
-    text_config |= {"vocab_size": HEAD_VOCAB // 32, "hidden_size": HEAD_DIM}
-    module = tiny_models.diffusion_gemma(text_config=text_config, canvas_length=WIDTH)
-    decoder = module.model.decoder
-    # Rolled copies of a small table are as good as random rows, and far quicker to make.
-    rows = decoder.embed_tokens.weight
-    decoder.embed_tokens.weight = mx.concatenate([mx.roll(rows, i, axis=1) for i in range(32)])
-    # With these signs the tied head does not echo its input, and the entropy is about 7 nats.
-    decoder.norm.weight = 3 * mx.sign(mx.random.normal((HEAD_DIM,)))
-    hidden = mx.random.normal((1, WIDTH, HEAD_DIM))
-    mx.eval(hidden, module.parameters())
-    lm = DiffusionLM(module, None, {}, "sparse")
-    decoding = lm.decode_blocks([(5, 9)], Stopping(WIDTH))
+PERIOD = 7
+PROMPT, MASK = tuple(range(PERIOD)), PERIOD
 
-    def step():
-        next(decoding)
-        mx.synchronize()
 
-    step()
-    calls = {"step": step, "head": lambda: decoder.embed_tokens.as_linear(hidden)}
-    seconds = median_seconds(calls, seconds=2.5, warm_up=False)
-    work = f"a DiffusionGemma step, sparse, {WIDTH} x {HEAD_DIM} x {HEAD_VOCAB}"
-    target(f"{work}: time over the head's matmul", seconds["step"] / seconds["head"], at_most=1.2)
-    target(f"{work}: peak memory over the logits", peak_bytes(step) / (4 * WIDTH * HEAD_VOCAB))
+class Counter:
+    """Counts from 0 to 6 for ever, as each kind of model. It is sure of a few positions a pass."""
+
+    def __init__(self, vocab, sure):
+        self.sure = sure
+        self.table = mx.eye(PERIOD, vocab, dtype=mx.bfloat16)
+        mx.eval(self.table)
+
+    def masked(self, _, positions):
+        leads = mx.where(mx.arange(len(positions)) < self.sure, 40, 1).astype(mx.bfloat16)
+        return self.table[mx.array(positions) % PERIOD] * leads[:, None]
+
+    def causal(self, token_ids, count):
+        return 40 * self.table[(mx.arange(count) + len(token_ids) - count + 1) % PERIOD]
+
+    def canvas(self, rows, _):
+        (row,) = rows
+        return self.masked((), [len(row.context) + i for i in range(len(row.canvas))])[None], None
+
+    def blocks(self, rows):
+        (row,) = rows
+        return self.masked((), [len(row.context) + i for i in row.positions])[None]
+
+
+@pytest.mark.on(device="gpu")
+def test_each_loop_against_pure_mlx(run):
+    width, vocab = run.shape(256, 262144)
+    model, count = Counter(vocab, max(width // 16, 2)), 2 * width
+    stopping = Stopping(count)
+    starts = {
+        "decode_canvas": lambda: decode_canvas(
+            model.canvas, [PROMPT], Canvas(width, vocab), stopping
+        ),
+        "decode_blocks": lambda: decode_blocks(
+            model.blocks, [PROMPT], Blocks(width, mask_id=MASK), stopping
+        ),
+        "decode_masks": lambda: decode_masks(model.masked, PROMPT + (MASK,) * count, MASK),
+        "decode_tokens": lambda: decode_tokens(model.causal, PROMPT, stopping),
+        "decode_tokens with drafts": lambda: decode_tokens(
+            model.causal, PROMPT, stopping, drafter=PromptLookup()
+        ),
+    }
+    for name, start in starts.items():
+        ours = functools.partial(lambda start: start().finish().result, start)
+        pure = functools.partial(in_pure_mlx, ours)
+        assert ours().token_ids == pure().token_ids == [i % PERIOD for i in range(count)]
+        run.judge("our kernels: faster than pure MLX", 1 / run.ratio(ours, pure, 1), name)

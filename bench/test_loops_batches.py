@@ -11,7 +11,6 @@ import pytest
 
 from bench.metal_path import build_seconds
 from mlx_commit import Threshold
-from mlx_commit.benchmark.timing import median_seconds
 from mlx_commit.decoding import (
     BatchSampler,
     Blocks,
@@ -21,8 +20,6 @@ from mlx_commit.decoding import (
     decode_blocks,
     decode_canvas,
 )
-
-pytestmark = pytest.mark.target
 
 VOCAB = 151936
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.1}
@@ -74,18 +71,16 @@ def launches(rows):
     return count(3) - count(2)
 
 
-def test_launches(target):
+def test_launches(run):
     counts = [launches(rows) for rows in (1, 8, 64)]
-    work = "launches in a BatchSampler step on Metal, with every option on"
-    target(work, max(counts), at_most=8, unit="")
-    target(
-        f"{work}: the most over the fewest, at 1, 8 and 64 requests",
-        max(counts) / min(counts),
-        at_most=1,
+    work = "launches in a BatchSampler step with every option"
+    run.judge(work, max(counts))
+    run.judge(
+        f"{work}: the most over the fewest", max(counts) / min(counts), "1, 8 and 64 requests"
     )
 
 
-def test_pythons_time_on_the_metal_path(target):
+def test_pythons_time_on_the_metal_path(run):
     make_sampler = pytest.importorskip("mlx_lm.sample_utils").make_sampler
     hosts = [
         make_sampler(temp, top_p, top_k=top_k) for temp, top_k, top_p in map(filters, range(8))
@@ -100,21 +95,22 @@ def test_pythons_time_on_the_metal_path(target):
         rounds=20,
     )
     for name in ("their filters", "every option"):
-        work = f"building a BatchSampler step for Metal, 8 requests with {name}"
-        target(f"{work}, over mlx-lm's 8 samplers", seconds[name] / seconds["host"], at_most=1)
+        work = "building a BatchSampler step: time over mlx-lm's 8 samplers"
+        run.judge(work, seconds[name] / seconds["host"], name)
 
 
-@pytest.mark.usefixtures("native")
-def test_a_long_history(target):
+def test_a_long_history(run):
     def step(written):
         sampler, logits = under_way(8, written, **PENALTIES)
         return lambda: sampler(logits)
 
     # Each step adds a token, so the sides start afresh before they have grown much.
-    rounds = [median_seconds({n: step(n) for n in (100, 8000)}, 0.03) for _ in range(5)]
+    rounds = [run.seconds({n: step(n) for n in (100, 8000)}, 0.03) for _ in range(5)]
     ratios = sorted(seconds[8000] / seconds[100] for seconds in rounds)
-    work = f"a BatchSampler step with penalties, 8 x {VOCAB}: 8,000 tokens of output over 100"
-    target(work, ratios[2], at_most=1.3)
+    work = "a BatchSampler step with penalties: time at 8,000 tokens over 100"
+    run.judge(work, ratios[2])
+    building = build_seconds({n: step(n) for n in (100, 8000)}, rounds=5, turns=5)
+    run.judge(f"building {work}", building[8000] / building[100])
 
 
 def free(loop, rows, stopping, reads_views=False, **settings):
@@ -130,8 +126,7 @@ def free(loop, rows, stopping, reads_views=False, **settings):
 
 
 @both_loops
-@pytest.mark.usefixtures("native")
-def test_rows_with_their_own_thresholds(target, loop):
+def test_rows_with_their_own_thresholds(run, loop):
     def one_pass(commit):
         decoding = free(loop, 1024, Stopping(10**9), commit=commit)
         return lambda: sum(next(decoding).length for _ in range(1024))
@@ -139,44 +134,44 @@ def test_rows_with_their_own_thresholds(target, loop):
     own = [Threshold(0.5 + row / 4096) for row in range(1024)]
     calls = {"own": one_pass(own), "shared": one_pass(own[0])}
     assert calls["own"]() == calls["shared"]() == 1024 * WIDTH
-    seconds = median_seconds(calls)
-    work = f"{loop.__name__}, a pass over 1,024 rows with their own thresholds, over one rule"
-    target(work, seconds["own"] / seconds["shared"], at_most=1.3)
+    seconds = run.seconds(calls)
+    work = "1,024 rows with their own thresholds: time over one rule"
+    run.judge(work, seconds["own"] / seconds["shared"], loop.__name__)
 
 
-def growth(work, size):
-    seconds = median_seconds({n: lambda n=n: work(n) for n in (size, 10 * size)}, warm_up=False)
+def growth(run, work, size):
+    size //= 100 if run.is_dry else 1
+    seconds = run.seconds({n: lambda n=n: work(n) for n in (size, 10 * size)}, warm_up=False)
     return seconds[10 * size] / seconds[size]
 
 
-@pytest.mark.usefixtures("native")
-def test_ten_times_the_requests(target):
+def test_ten_times_the_requests(run):
     def come_and_go(count):
         decoding = free(decode_blocks, 0, Stopping())
         for _ in range(count):
             decoding.cancel(decoding.admit((1,)))
         assert len(decoding.finish().results) == count
 
-    target("ten times the admit and cancel calls, to 10,000", growth(come_and_go, 1000), at_most=12)
+    run.judge(
+        "ten times the size: time", growth(run, come_and_go, 1000), "10,000 admits and cancels"
+    )
 
 
 @both_loops
-@pytest.mark.usefixtures("native")
-def test_ten_times_the_text(target, loop):
+def test_ten_times_the_text(run, loop):
     def write(reads_views):
         def work(count):
             decoding = free(loop, 1, Stopping(count), reads_views, commit=Threshold())
             assert len(decoding.finish().result.token_ids) == count
 
-        return growth(work, 12_800)
+        return growth(run, work, 12_800)
 
-    work = f"{loop.__name__}, ten times the text, to 128,000 tokens"
-    target(work, write(reads_views=True), at_most=12)
-    target(f"{work}, for a model that takes its context as a tuple", write(reads_views=False))
+    case = f"{loop.__name__}, 128,000 tokens"
+    run.judge("ten times the size: time", write(reads_views=True), case)
+    run.judge("ten times the size: time", write(reads_views=False), f"{case} as tuples")
 
 
-@pytest.mark.usefixtures("native")
-def test_memory_after_release(target):
+def test_memory_after_release(run):
     decoding = free(decode_blocks, 0, Stopping(64), sampling=Sampling(1.0, **PENALTIES))
 
     def held_after(requests):
@@ -190,4 +185,4 @@ def test_memory_after_release(target):
     before, after = held_after(20), held_after(200)
     tracemalloc.stop()
     kept = max(after - before, 0) // 200
-    target("bytes kept for each released request", kept, at_most=0, unit="")
+    run.judge("memory kept for a released request", kept)

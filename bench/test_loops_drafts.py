@@ -23,12 +23,11 @@ grammars = pytest.importorskip("mlx_commit.integrations.grammars")
 generate = pytest.importorskip("mlx_lm.generate")
 sample_utils = pytest.importorskip("mlx_lm.sample_utils")
 
-pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
+pytestmark = pytest.mark.models
 
 TOKENS = int(os.environ.get("BENCH_DRAFT_TOKENS", "2000"))
 LONGEST_ANSWER = min(140, TOKENS // 3)
 TIMED_PASSES = 3
-WORK = f"SmolLM2 135M for 360M, {drafting.DRAFTS} drafts"
 SHORT_TEXT = {"type": "string", "maxLength": 100}
 SCHEMA = {
     "type": "object",
@@ -84,7 +83,7 @@ def seconds_a_pass(passes):
     return (time.perf_counter() - start) / count
 
 
-def measure(target, work, source):
+def measure(run, work, source):
     """Report a side's figures. Returns its tokens a pass, and the tokens of each answer."""
     modules, answers, tokens = [lm.module for lm in drafting.models()], [], 0
     while tokens < TOKENS:
@@ -93,12 +92,12 @@ def measure(target, work, source):
         answers += together(wave, *modules)
         tokens = sum(len(kept) for passes in answers for kept in passes)
     per_pass = tokens / sum(map(len, answers))
-    target(f"{work}: tokens a pass", per_pass, unit="")
-    target(f"{work}: tokens a second", per_pass / seconds_a_pass(next(source)(*modules)), unit="")
+    run.note(f"{work}: tokens a pass", per_pass, "")
+    run.note(f"{work}: tokens a second", per_pass / seconds_a_pass(next(source)(*modules)), "")
     return per_pass, [[token for kept in passes for token in kept] for passes in answers]
 
 
-def test_sharing_the_matmuls_changes_no_logits():
+def test_sharing_the_matmuls_changes_no_logits(run):
     module = drafting.models()[1].module
     first, second = (generate.make_prompt_cache(module) for _ in range(2))
     logits_of(module, [([5, 6], first)])
@@ -107,28 +106,26 @@ def test_sharing_the_matmuls_changes_no_logits():
     assert mx.allclose(shared[1], module(mx.array([[9]])), atol=1e-3)
 
 
-@pytest.mark.parametrize(("temperature", "top_p", "gain"), [(1.0, 0.95, 1.55), (0.7, 0.9, 1.3)])
-def test_against_mlx_lm(target, temperature, top_p, gain):
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 0.95), (0.7, 0.9)])
+def test_against_mlx_lm(run, temperature, top_p):
     sampling = Sampling(temperature, top_p=top_p)
-    work = f"{WORK}, temperature {temperature:g}, top_p {top_p:g}"
-    with_blocks, _ = measure(target, f"{work}, decode_tokens", decodes(ours, sampling))
-    with_matches, _ = measure(target, f"{work}, mlx-lm", decodes(theirs, sampling))
-    target(f"{work}: tokens a pass, over mlx-lm's", with_blocks / with_matches, at_least=gain)
+    work = f"temperature {temperature:g}, top_p {top_p:g}"
+    with_blocks, _ = measure(run, f"{work}, decode_tokens", decodes(ours, sampling))
+    with_matches, _ = measure(run, f"{work}, mlx-lm", decodes(theirs, sampling))
+    run.judge(f"tokens a pass over mlx-lm's, {work}", with_blocks / with_matches)
 
 
-def test_a_schema_and_a_penalty(target):
+def test_a_schema_and_a_penalty(run):
     lm, _ = drafting.models()
     grammar = grammars.matcher(lm, grammars.from_json_schema(SCHEMA))
     sampling = Sampling(0.7, top_p=0.9, presence_penalty=0.5, grammar=grammar)
-    work = f"{WORK}, a JSON schema and a presence penalty"
-    _, answers = measure(
-        target, work, decodes(ours, sampling, " Give a title and points, in JSON.")
-    )
+    work = "a JSON schema and a presence penalty"
+    _, answers = measure(run, work, decodes(ours, sampling, " Give a title and points, in JSON."))
     ended = [json.loads(lm.decode(ids)) for ids in answers if len(ids) < LONGEST_ANSWER]
     assert all(list(answer) == ["title", "points"] for answer in ended)
-    target(f"{work}: answers that ended, all of which parse", len(ended), unit="")
+    run.note(f"{work}: answers that ended, all of which parse", len(ended), "")
 
 
-def test_without_drafts(target):
+def test_without_drafts(run):
     passes = next(decodes(ours, Sampling(0.7, top_p=0.9)))(drafting.models()[0].module, None)
-    target("SmolLM2 360M without drafts: tokens a second", 1 / seconds_a_pass(passes), unit="")
+    run.note("SmolLM2 360M without drafts: tokens a second", 1 / seconds_a_pass(passes), "")

@@ -9,10 +9,8 @@ from bench.metal_path import build_seconds
 from mlx_commit import token_stats
 from mlx_commit.benchmark import workloads
 
-pytestmark = pytest.mark.target
 
-
-def test_a_draw(target):
+def test_a_draw(run):
     sampler = pytest.importorskip("mlx_lm.sample_utils").make_sampler(0.8, top_p=0.9)
     logits, calls = mx.zeros((1, 151936), mx.bfloat16), count()
     mx.eval(logits)
@@ -23,19 +21,16 @@ def test_a_draw(target):
             "host": lambda: sampler(logits),
         }
     )
-    print(seconds)
-    work = "building token_stats with top_p for Metal, 1 x 151936, over mlx-lm's sampler"
-    target(work, seconds["ours"] / seconds["host"], at_most=5)
-    target("the same with a new temperature in each call", seconds["new"] / seconds["host"])
+    work = "building token_stats with top_p: time over mlx-lm's sampler"
+    run.judge(work, seconds["ours"] / seconds["host"], "1 x 151936")
+    run.note(f"{work} (a new temperature each call)", seconds["new"] / seconds["host"])
 
 
-@pytest.mark.parametrize(("name", "limit"), [("drop-in ops chained", 0.45), ("commit_step", 0.2)])
-def test_a_policy_step(target, name, limit):
+@pytest.mark.parametrize("name", ["drop-in ops chained", "commit_step"])
+def test_a_policy_step(run, name):
     workload = workloads.on_canvas(name, 1, 256)
     data = workload.make_input()
     mx.eval(data)
     calls = workload.calls(data)
     seconds = build_seconds({side: calls[side] for side in ("ours", "eager")})
-    print(seconds)
-    work = f"building {workload} for Metal, over the step op by op"
-    target(work, seconds["ours"] / seconds["eager"], at_most=limit)
+    run.judge(f"building {name}: time over eager", seconds["ours"] / seconds["eager"], "1 x 256")

@@ -6,11 +6,12 @@ from math import prod
 import mlx.core as mx
 import pytest
 
-from bench.answers import checked_calls
+from bench.more_workloads import CANVAS_OPS, on_canvas
+from bench.run import checked_calls
 from mlx_commit import available_backends
 from mlx_commit.benchmark import vocabulary
 from mlx_commit.benchmark.timing import on_backend
-from mlx_commit.benchmark.workloads import CANVAS_OPS, FILTERS, on_canvas, on_logits
+from mlx_commit.benchmark.workloads import FILTERS, on_logits
 
 BASELINES = ("eager", "compiled")
 NEMOTRON, LLADA2, GEMMA = 131072, 157184, 262144

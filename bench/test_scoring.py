@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 from mlx import nn
 
-from mlx_commit import active_backend, head_logprobs, token_logprobs
-from mlx_commit.benchmark.timing import median_seconds, on_backend, peak_bytes
-
-pytestmark = pytest.mark.target
+from mlx_commit import head_logprobs, token_logprobs
+from mlx_commit.benchmark.timing import peak_bytes
 
 VOCAB = 131072
 
@@ -60,38 +58,37 @@ def agree(found, expected, tolerance):
     return all(mx.abs(x - y).max() <= tolerance * mx.abs(y).max() for x, y in pairs)
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=["float32", "bfloat16"])
-def test_token_logprobs(request, native, target, dtype):
-    logits = normal((64, VOCAB), dtype, 3)
+LOSS = "token_logprobs and its gradient"
+HEAD = "head_logprobs and its gradients"
+
+
+@pytest.mark.on(device="cpu")
+@pytest.mark.parametrize("kind", ["float32", "bfloat16"])
+def test_token_logprobs(run, kind):
+    logits = normal(run.shape(64, VOCAB), getattr(mx, kind), 3)
     ours, plain = losses_of_logits(logits)
     # On a CPU, plain MLX adds up in the logits' type, which is no answer to check against.
     assert agree(ours(), losses_of_logits(logits.astype(mx.float32))[1](), 2**-8)
-    name = f"token_logprobs and its gradient, 64 x {VOCAB} {request.node.callspec.id}"
-    target(f"{name}: peak memory over the logits", peak_bytes(ours) / logits.nbytes, at_most=1.1)
+    run.judge(f"{LOSS}: memory over the logits", peak_bytes(ours) / logits.nbytes, kind)
 
     copy = np.asarray(logits.view(mx.uint8)).copy  # NumPy's is faster than MLX's own.
-    seconds = median_seconds({"ours": ours, "plain": plain, "copy": copy})
+    seconds = run.seconds({"ours": ours, "plain": plain, "copy": copy})
     speedup = seconds["plain"] / seconds["ours"]
-    target(f"{name}: faster than compiled cross_entropy", speedup, at_least=10)
-    target(f"{name}: time over one copy", seconds["ours"] / seconds["copy"], at_most=3)
+    run.judge(f"{LOSS}: faster than compiled cross_entropy", speedup, kind)
+    run.judge(f"{LOSS}: time over one copy", seconds["ours"] / seconds["copy"], kind)
 
 
-def test_token_logprobs_on_a_gpu(target):
-    if not mx.is_available(mx.Device(mx.gpu)):
-        pytest.skip("MLX's cross entropy is fused only on a GPU")
-    with on_backend(active_backend(mx.gpu)):
-        logits = normal((2048, VOCAB), mx.bfloat16, 3)
-        ours, fused = losses_of_logits(logits, mx.fast.cross_entropy)
-        assert agree(ours(), fused(), 2**-6)
-        seconds, peak = median_seconds({"ours": ours, "fused": fused}), peak_bytes(ours)
-    name = f"token_logprobs and its gradient, 2048 x {VOCAB} bfloat16"
-    target(f"{name}: peak memory over the logits", peak / logits.nbytes, at_most=1.1)
-    slowdown = seconds["ours"] / seconds["fused"]
-    target(f"{name}: time over mx.fast.cross_entropy", slowdown, at_most=1.2)
+@pytest.mark.on(device="gpu")
+def test_token_logprobs_against_the_fused_loss(run):
+    logits = normal(run.shape(2048, VOCAB), mx.float32 if run.is_dry else mx.bfloat16, 3)
+    ours, fused = losses_of_logits(logits, mx.fast.cross_entropy)
+    assert agree(ours(), fused(), 2**-6)
+    run.judge(f"{LOSS}: memory over the logits", peak_bytes(ours) / logits.nbytes)
+    run.judge(f"{LOSS}: time over mx.fast.cross_entropy", run.ratio(ours, fused))
 
 
-def test_memory_of_the_head(native, target):
-    weight = normal((VOCAB, 16), mx.float32)
+def test_memory_of_the_head(run):
+    weight = normal((run.shape(1, VOCAB)[1], 16), mx.float32)
     (long, _), (short, plain) = (
         losses_of_head(normal((positions, 16), mx.float32), weight) for positions in (4096, 512)
     )
@@ -101,18 +98,16 @@ def test_memory_of_the_head(native, target):
         for call in (long, short, plain)
     }
     assert agree(answers[short], answers[plain], 1e-3)
-    name = f"head_logprobs and its gradients, 4096 x 16 x {VOCAB}: peak memory"
     # Plain MLX's grows with the positions, and at 4096 it takes 8 GB and half a minute.
     saving = 8 * peaks[plain] / peaks[long]
-    target(f"{name}, less than 8 times plain MLX's at 512", saving, at_least=8)
-    target(f"{name} over 512 positions'", peaks[long] / peaks[short], at_most=1.25)
+    run.judge(f"{HEAD}, 4096 positions: less memory than plain MLX", saving, "8 times its 512")
+    run.judge(f"{HEAD}, 4096 positions: memory over 512 positions'", peaks[long] / peaks[short])
 
 
-def test_time_of_the_head(native, target):
-    hidden, weight = normal((1024, 2048), mx.float32), normal((8192, 2048), mx.float32, 0.05)
+def test_time_of_the_head(run):
+    positions, vocab = run.shape(1024, 8192)
+    hidden, weight = normal((positions, 2048), mx.float32), normal((vocab, 2048), mx.float32, 0.05)
     ours, plain = losses_of_head(hidden, weight)
     assert agree(ours(), plain(), 1e-3)
-    calls = {"ours": ours, "matmuls": partial(three_matmuls, hidden, weight)}
-    seconds = median_seconds(calls, 1.5, warm_up=False)
-    name = "head_logprobs and its gradients, 1024 x 2048 x 8192: time over three matmuls"
-    target(name, seconds["ours"] / seconds["matmuls"], at_most=1.4)
+    measured = run.ratio(ours, partial(three_matmuls, hidden, weight), 1.5)
+    run.judge(f"{HEAD}: time over three matmuls", measured)

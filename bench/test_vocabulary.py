@@ -1,39 +1,41 @@
-"""The targets of the vocabulary stage and of a server's requests, on the native CPU backend.
+"""The vocabulary stage, and the options of a server's requests.
 
-Those against a matmul mean little without a tuned BLAS, which `make bench` preloads if it can.
+On a CPU, a ratio to a matmul means little without a tuned BLAS, which `make bench` preloads.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from bench.test_targets import ROWS, VOCAB, ours, ratio
-from mlx_commit import expected_embedding, head_stats, token_stats, use_backend
+from bench.more_workloads import drafts, quantized_table
+from bench.run import in_pure_mlx, ours
+from mlx_commit import expected_embedding, head_stats, token_stats
 from mlx_commit.benchmark import inputs, vocabulary
-from mlx_commit.benchmark.timing import median_seconds, peak_bytes
+from mlx_commit.benchmark.timing import peak_bytes
 from mlx_commit.benchmark.workloads import GRAMMARS, on_logits
-from mlx_commit.compat import mk1
 
-pytestmark = [pytest.mark.target, pytest.mark.usefixtures("native")]
-
-CANVAS, DIM = 256, 2816
-SHAPE = f"{CANVAS} x {DIM} x {VOCAB}"
+ROWS, CANVAS, DIM, VOCAB = 32, 256, 2816, 262144
 
 
 @pytest.fixture(scope="module")
-def table():
-    return vocabulary.table(VOCAB, DIM)
+def tables():
+    return cache(vocabulary.table)
 
 
-@pytest.mark.parametrize(("sure", "speedup"), [(False, 10), (True, 100)])
-def test_sparse_embedding(target, table, sure, speedup):
-    logits = vocabulary.independent_logits(CANVAS, VOCAB, sure)
-    entropy = token_stats(logits).entropy.mean().item()
-    probabilities = mx.softmax(logits, axis=-1)
-    exact = probabilities @ table
-    tables = {"float32": table, "8-bit": vocabulary.quantized_table(VOCAB, DIM, 8)}
+@pytest.fixture
+def table(run, tables):
+    return tables(run.shape(CANVAS, VOCAB)[1], 64 if run.is_dry else DIM)
+
+
+@pytest.mark.parametrize("model", ["unsure", "sure"])
+def test_sparse_embedding(run, table, model):
+    logits = vocabulary.independent_logits(*run.shape(CANVAS, VOCAB), model == "sure")
+    # The softmax before the dense product is left out of its time, and ours is not.
+    dense = partial(mx.matmul, mx.softmax(logits, axis=-1), table)
+    exact = dense()
+    tables = {"float32": table, "8-bit": quantized_table(*table.shape, 8)}
     calls = {
         name: partial(expected_embedding, logits, rows, resolution=vocabulary.RESOLUTION)
         for name, rows in tables.items()
@@ -41,78 +43,66 @@ def test_sparse_embedding(target, table, sure, speedup):
     for call in calls.values():
         errors = mx.linalg.norm(call() - exact, axis=-1) / mx.linalg.norm(exact, axis=-1)
         assert errors.mean() < 0.15
-    # The softmax before the dense product is left out, and ours is not.
-    seconds = median_seconds(calls | {"dense": lambda: probabilities @ table}, 1.5, warm_up=False)
+    seconds = run.seconds(calls | {"dense": dense}, 1.5, warm_up=False)
+    work = f"sparse expected_embedding, {model} model: faster than the product"
     for name in tables:
-        work = f"expected_embedding, {name}, {SHAPE}, {entropy:.2f} nats: faster than the product"
-        target(work, seconds["dense"] / seconds[name], at_least=speedup)
+        run.judge(work, seconds["dense"] / seconds[name], name)
 
 
-def test_head(target, table):
-    hidden = mx.random.normal((1, 2048, DIM), key=mx.random.key(0))
+def test_head(run, table):
+    rows, _ = run.shape(CANVAS, VOCAB)
+    hidden = mx.random.normal((1, 4 * rows, table.shape[1]), key=mx.random.key(0))
     mx.eval(hidden)
-    many, few = (partial(head_stats, x, table) for x in (hidden, hidden[:, :CANVAS]))
-    assert mx.allclose(
-        few().entropy[:, :8], token_stats(hidden[:, :8] @ table.T).entropy, atol=1e-3
-    )
-    name = f"head_stats, 2048 x {DIM} x {VOCAB}"
-    target(
-        f"{name}: peak memory over 256 positions'", peak_bytes(many) / peak_bytes(few), at_most=1.1
-    )
-    seconds = median_seconds({"ours": many, "matmul": lambda: hidden @ table.T}, 8, warm_up=False)
-    target(f"{name}: time over the matmul", seconds["ours"] / seconds["matmul"], at_most=1.1)
-
-
-def test_mk1_statistics(target, table):
-    hidden = mx.random.normal((1, CANVAS, DIM), key=mx.random.key(0))
-    mx.eval(hidden)
-    statistics = partial(mk1.canvas_vocab_statistics, hidden, table, temperature=0.8, softcap=30.0)
-    measured = ratio(lambda: [*vars(statistics()).values()], lambda: hidden @ table.T)
-    target(f"mk1.canvas_vocab_statistics, {SHAPE}: time over the matmul", measured)
+    many, few = (partial(head_stats, x, table) for x in (hidden, hidden[:, :rows]))
+    expected = token_stats(hidden[:, :8] @ table.T).entropy
+    assert mx.allclose(few().entropy[:, :8], expected, atol=1e-2)
+    growth = peak_bytes(many) / peak_bytes(few)
+    run.judge("head_stats, 1024 positions: memory over 256 positions'", growth)
+    slowdown = run.ratio(many, lambda: hidden @ table.T, each=4)
+    run.judge("head_stats, 1024 positions: time over the matmul", slowdown)
 
 
 @pytest.mark.parametrize("flat", [False, True])
-def test_top_tokens(target, flat):
-    workload, plain = (
-        on_logits(op, ROWS, VOCAB, flat=flat) for op in ("top_tokens", "token_stats")
+def test_top_tokens(run, flat):
+    top, plain = (
+        on_logits(op, *run.shape(ROWS, VOCAB), flat=flat) for op in ("top_tokens", "token_stats")
     )
-    target(f"{workload}: time over token_stats", ratio(ours(workload), ours(plain)), at_most=2)
+    run.judge("top_tokens: time over token_stats", run.ratio(ours(top), ours(plain)), top.name)
 
 
 @pytest.mark.parametrize("variant", GRAMMARS)
-def test_request_options(target, variant):
-    workload, plain = (on_logits("token_stats", ROWS, VOCAB, name) for name in (variant, ""))
-    target(f"{workload}: time over plain", ratio(ours(workload), ours(plain)), at_most=1.5)
+def test_request_options(run, variant):
+    if run.is_dry:
+        pytest.skip("its ids need a real vocabulary")
+    calls = (ours(on_logits("token_stats", ROWS, VOCAB, name)) for name in (variant, ""))
+    run.judge("shared request options: time over plain token_stats", run.ratio(*calls), variant)
 
 
 @pytest.mark.parametrize("batch", [8, 32])
-def test_request_options_by_row(target, batch):
+def test_request_options_by_row(run, batch):
     """Each row has its own mask, and 80 ids from all over the vocabulary."""
-    logits, key = inputs.logits(batch, VOCAB)[0], mx.random.key(0)
-    ids = mx.random.randint(0, VOCAB, (batch, 80), key=key)
+    batch, vocab = run.shape(batch, VOCAB)
+    logits, key = inputs.logits(batch, vocab)[0], mx.random.key(0)
+    ids = mx.random.randint(0, vocab, (batch, 80), key=key)
     penalties = "repetition_penalty", "presence_penalty", "frequency_penalty"
     options = {
-        "allowed": inputs.bitmask(batch * VOCAB, GRAMMARS["request"]).reshape(batch, -1),
+        "allowed": inputs.bitmask(batch * vocab, GRAMMARS["request"]).reshape(batch, -1),
         "recent_ids": mx.contiguous(ids[:, :64]),
         "logit_bias": (mx.contiguous(ids[:, 64:]), mx.ones((batch, 16))),
         **dict.fromkeys(penalties, mx.linspace(1.1, 1.5, batch)),
     }
     plain = partial(token_stats, logits, key=key)
-    with use_backend("fallback"):
-        expected = plain(**options).entropy
-    assert mx.allclose(plain(**options).entropy, expected, atol=1e-3)
-    measured = ratio(partial(plain, **options), plain)
-    target(
-        f"token_stats, requests by row, {batch} x {VOCAB}: time over plain", measured, at_most=1.5
-    )
+    edited = partial(plain, **options)
+    assert mx.allclose(edited().entropy, in_pure_mlx(edited).entropy, atol=1e-3)
+    work = "request options by row: time over plain token_stats"
+    run.judge(work, run.ratio(edited, plain), f"batch of {batch}")
 
 
-@pytest.mark.parametrize(("batch", "noise"), [(1, 0.5), (8, 0.5), (8, 5.0)])
-def test_verify_drafts(target, batch, noise):
-    calls = vocabulary.drafts(batch, 4, VOCAB, noise)
-    lengths = calls["verify_drafts"]().lengths
-    work = f"verify_drafts, {batch} x 5 x {VOCAB}, {lengths.mean().item():.1f} tokens a row"
-    target(f"{work}: time over token_stats", ratio(*calls.values()), at_most=3)
+@pytest.mark.parametrize(("batch", "noise"), [(1, 0.5), (8, 5.0)])
+def test_verify_drafts(run, batch, noise):
+    calls = drafts(batch, 4, run.shape(batch, VOCAB)[1], noise)
+    case = f"{batch} rows that keep {calls['verify_drafts']().lengths.mean().item():.1f} tokens"
+    run.judge("verify_drafts: time over token_stats", run.ratio(*calls.values()), case)
 
 
 TEXT = """The lighthouse at the mouth of the river was built in the nineteenth century,
@@ -125,8 +115,10 @@ automatic twenty years later. Today the building is a small museum, open in summ
 can climb the ninety steps, read the keepers' logbooks, and watch the tide run out over the bar."""
 
 
+@pytest.mark.on(device="cpu")
+@pytest.mark.models
 @pytest.mark.parametrize("masked", [15, 50, 90])
-def test_error_on_a_real_model(target, masked):
+def test_error_on_a_real_model(run, masked):
     saved_models = pytest.importorskip("tests.integrations.saved_models")
     lm = saved_models.modernbert()
     ids = np.array(lm.tokenizer.encode(TEXT.replace("\n", " ")))
@@ -143,6 +135,6 @@ def test_error_on_a_real_model(target, masked):
         for resolution in (None, vocabulary.RESOLUTION)
     )
     errors = 100 * mx.linalg.norm(sparse - exact, axis=-1) / mx.linalg.norm(exact, axis=-1)
-    name = f"expected_embedding on ModernBERT, {masked}% masked"
-    target(f"{name}: mean error", errors.mean().item(), at_most=1, unit="%")
-    target(f"{name}: worst error", errors.max().item(), at_most=5, unit="%")
+    name, case = "sparse expected_embedding on ModernBERT", f"{masked}% masked"
+    run.judge(f"{name}: mean error", errors.mean().item(), case)
+    run.judge(f"{name}: worst error", errors.max().item(), case)

@@ -14,18 +14,10 @@ from mlx_commit import (
     COMMIT_REASON_NONE,
     COMMIT_REASON_NORMAL,
     COMMIT_REASON_TERMINAL,
-    AcceptanceRule,
     CommitDecision,
     CommitPolicy,
     CommitState,
-    CumulativeProduct,
-    DraftMatch,
-    EntropyBound,
-    Factor,
-    Proposal,
-    Threshold,
     TokenStats,
-    TopK,
 )
 
 # The failure-budget policy. Arrays are [batch, canvas] or [batch].
@@ -46,16 +38,16 @@ def confidence(probability: mx.array, entropy: mx.array, policy: CommitPolicy) -
     return mx.clip(mx.power(mx.sigmoid(odds), policy.confidence_power), low, high)
 
 
-def _leading(flags: mx.array) -> mx.array:
+def leading(flags: mx.array) -> mx.array:
     """The flags before the first false one."""
     return mx.cumprod(flags.astype(mx.int32), axis=1).astype(mx.bool_)
 
 
-def _before(lengths: mx.array, canvas: int) -> mx.array:
+def before(lengths: mx.array, canvas: int) -> mx.array:
     return mx.arange(canvas)[None] < lengths[:, None]
 
 
-def _is_stop(ids: mx.array, stop_ids: Sequence[int]) -> mx.array:
+def is_stop(ids: mx.array, stop_ids: Sequence[int]) -> mx.array:
     found = mx.equal(ids, stop_ids[0]) if stop_ids else mx.zeros(ids.shape, mx.bool_)
     for stop_id in stop_ids[1:]:
         found |= mx.equal(ids, stop_id)
@@ -64,12 +56,12 @@ def _is_stop(ids: mx.array, stop_ids: Sequence[int]) -> mx.array:
 
 def prefix_lengths(risk: mx.array, valid: mx.array, budget: float) -> mx.array:
     spent = mx.cumsum(mx.clip(risk, 0, 1) * valid, axis=1)
-    return _leading(_leading(valid) & (spent < budget)).sum(axis=1)
+    return leading(leading(valid) & (spent < budget)).sum(axis=1)
 
 
 def stop_lengths(ids: mx.array, lengths: mx.array, stop_ids: Sequence[int]) -> mx.array:
     canvas = ids.shape[1]
-    ends = _before(lengths, canvas) & _is_stop(ids, stop_ids)
+    ends = before(lengths, canvas) & is_stop(ids, stop_ids)
     end = mx.where(ends, mx.arange(canvas), canvas).min(axis=1)
     return mx.where(end < canvas, mx.minimum(end + 1, lengths), lengths)
 
@@ -103,7 +95,7 @@ def select(
 
     earlier = prefix_lengths(state.failure_rate, valid, policy.failure_budget)
     horizon = mx.minimum(mx.maximum(normal, earlier) + 1, valid.sum(axis=1))
-    watched = (_before(horizon, valid.shape[1]) & valid & active[:, None]).astype(mx.float32)
+    watched = (before(horizon, valid.shape[1]) & valid & active[:, None]).astype(mx.float32)
     fall = ((state.failure_rate - risks[0]) * watched).sum(axis=1)
     improves = fall / mx.maximum(watched.sum(axis=1), 1)
 
@@ -121,7 +113,7 @@ def select(
 
 
 def reasons(lengths: mx.array, jumps: mx.array, ids: mx.array, stop_ids: Sequence[int]) -> mx.array:
-    stops = (_before(lengths, ids.shape[1]) & _is_stop(ids, stop_ids)).any(axis=1)
+    stops = (before(lengths, ids.shape[1]) & is_stop(ids, stop_ids)).any(axis=1)
     reason = mx.where(jumps, COMMIT_REASON_FORCED_JUMP, COMMIT_REASON_NORMAL)
     reason = mx.where(stops, COMMIT_REASON_TERMINAL, reason)
     return mx.where(lengths > 0, reason, COMMIT_REASON_NONE)
@@ -235,32 +227,10 @@ def token_logprobs(x: mx.array, ids: mx.array) -> mx.array:
 # Acceptance rules. Arrays are [batch, canvas].
 
 
-def accept(rule: AcceptanceRule, proposal: Proposal, candidates: mx.array) -> mx.array:
-    """For scores without NaN, and for `DraftMatch`, candidates that form a prefix."""
-    needed: list[mx.array] = [getattr(proposal, name) for name in rule.needs]
-    score = needed[0]
-    columns = mx.arange(candidates.shape[1])
-    if isinstance(rule, DraftMatch):
-        assert isinstance(rule.stop_token_ids, tuple)
-        goes_on = _leading(mx.equal(score, needed[1]) & ~_is_stop(score, rule.stop_token_ids))
-        length = mx.minimum(goes_on.sum(axis=1) + 1, rule.max_length or len(columns))
-        return _before(length, len(columns)) & candidates
-
-    cost = mx.where(candidates, score if rule.needs == ("entropy",) else -score, math.inf)
-    if isinstance(rule, Threshold):
-        passes = score > rule.threshold if rule.strict else score >= rule.threshold
-        return (passes | mx.equal(columns, mx.argmin(cost, axis=1, keepdims=True))) & candidates
-
-    order = mx.argsort(cost, axis=1)
-    ranked = mx.take_along_axis(score, order, axis=1)
-    match rule:
-        case EntropyBound():
-            passes = mx.cumsum(ranked, axis=1, inclusive=False) <= rule.bound
-        case Factor():
-            passes = ranked >= mx.maximum(1 - rule.factor / (columns + 2), rule.threshold)
-        case CumulativeProduct():
-            passes = mx.cumprod(ranked, axis=1) >= rule.threshold
-        case TopK():
-            passes = mx.broadcast_to(columns < rule.k, ranked.shape)
-    passes |= mx.equal(columns, 0)
+def entropy_bound(entropy: mx.array, candidates: mx.array, bound: float) -> mx.array:
+    """For entropies without NaN."""
+    order = mx.argsort(mx.where(candidates, entropy, math.inf), axis=1)
+    ranked = mx.take_along_axis(entropy, order, axis=1)
+    passes = mx.cumsum(ranked, axis=1, inclusive=False) <= bound
+    passes |= mx.equal(mx.arange(entropy.shape[1]), 0)
     return mx.put_along_axis(mx.zeros_like(candidates), order, passes, axis=1) & candidates

@@ -1,10 +1,6 @@
-"""The workloads that involve an embedding table, or a second model's logits."""
-
-from functools import partial
-from typing import Any
+"""The workloads that involve an embedding table."""
 
 import mlx.core as mx
-from mlx.nn.layers.quantized import QuantizedEmbedding
 
 import mlx_commit as mc
 from mlx_commit.benchmark import baseline, inputs
@@ -20,14 +16,6 @@ def table(vocab: int, dim: int, dtype: mx.Dtype = mx.float32) -> mx.array:
     """Rows of about unit length."""
     block = mx.random.normal((_DISTINCT_ROWS, dim), key=mx.random.key(2)) / dim**0.5
     return inputs.repeated(block.astype(dtype), vocab)
-
-
-def quantized_table(vocab: int, dim: int, bits: int) -> Any:
-    """`table`, as an MLX layer."""
-    layer: Any = QuantizedEmbedding(1, dim, bits=bits)
-    parts = mx.quantize(table(_DISTINCT_ROWS, dim), bits=bits)
-    layer.weight, layer.scales, layer.biases = (inputs.repeated(x, vocab) for x in parts)
-    return layer
 
 
 def independent_logits(rows: int, vocab: int, sure: bool, dtype: mx.Dtype = mx.float32) -> mx.array:
@@ -73,18 +61,3 @@ def head(rows: int, vocab: int, dim: int) -> Workload:
         tolerance=1e-2,
         random_outputs=1,
     )
-
-
-def drafts(batch: int, count: int, vocab: int, noise: float = 0.5) -> dict[str, Any]:
-    """`verify_drafts` with a drafter that is the target plus noise, and `token_stats` beside it."""
-    target = independent_logits(batch * (count + 1), vocab, False, mx.bfloat16)
-    target = target.reshape(batch, count + 1, vocab)
-    error = noise * mx.random.normal((vocab,), key=mx.random.key(5))
-    drafter = (target[:, :-1] + error).astype(target.dtype)
-    draft_key, key = mx.random.split(mx.random.key(6))
-    ids = mc.token_stats(drafter, key=draft_key).sampled_ids
-    mx.eval(target, drafter, ids, key)
-    return {
-        "verify_drafts": partial(mc.verify_drafts, target, ids, drafter, key=key),
-        "token_stats": partial(mc.token_stats, target, key=key),
-    }

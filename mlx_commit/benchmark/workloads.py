@@ -1,7 +1,7 @@
-"""Every op as a workload: its inputs, our call, and the baseline's."""
+"""The main ops as workloads: their inputs, our calls, and the baseline's."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,8 @@ from mlx_commit.benchmark.timing import Call
 
 _STOPS = POLICY.stop_token_ids
 _BUDGET = POLICY.failure_budget
-_CAPPED = replace(POLICY, top_k=40, min_p=0.05)
+_BOUND = 0.1
+_RULE = mc.EntropyBound(_BOUND)
 
 _EDITS = {"suppress_ids": (0, 2, 3), "repetition_penalty": 1.3, "recent_ids": [*range(9, 999, 50)]}
 _TRUNCATION = {"top_k": 50, "top_p": 0.95, "min_p": 0.05}
@@ -33,15 +34,6 @@ _REQUEST = {
 }
 # The share of the vocabulary that a grammar allows: inside a string, and at a key or a number.
 GRAMMARS = {"request": 0.97, "request, half allowed": 0.5, "request, few allowed": 0.002}
-
-RULES = (
-    mc.Threshold(),
-    mc.EntropyBound(),
-    mc.Factor(),
-    mc.CumulativeProduct(),
-    mc.TopK(8, by="margin"),
-    mc.DraftMatch(_STOPS, max_length=64),
-)
 
 
 @dataclass(frozen=True)
@@ -88,7 +80,7 @@ def arrays_in(tree: Any) -> list[mx.array]:
     return [array for branch in tree for array in arrays_in(branch)]
 
 
-def _select(c: StepInputs, sampled_risk: mx.array, greedy_risk: mx.array) -> list[mx.array]:
+def select(c: StepInputs, sampled_risk: mx.array, greedy_risk: mx.array) -> list[mx.array]:
     decision = mc.select_commit_lengths(
         c.stats.sampled_ids,
         sampled_risk,
@@ -109,7 +101,7 @@ def _select(c: StepInputs, sampled_risk: mx.array, greedy_risk: mx.array) -> lis
     return list(vars(decision).values())
 
 
-def _reasons(lengths: mx.array, jumps: mx.array, ids: mx.array) -> mx.array:
+def reasons(lengths: mx.array, jumps: mx.array, ids: mx.array) -> mx.array:
     return mc.infer_commit_reason(
         lengths, jump_rows=jumps, commit_token_ids=ids, terminal_token_ids=_STOPS
     )
@@ -118,8 +110,8 @@ def _reasons(lengths: mx.array, jumps: mx.array, ids: mx.array) -> mx.array:
 def _chain(c: StepInputs) -> list[mx.array]:
     sampled_risk = mc.fused_commit_failure_rate(c.stats.sampled_confidence, c.stats.entropy)
     greedy_risk = mc.fused_commit_failure_rate(c.stats.greedy_confidence, c.stats.entropy)
-    decision = _select(c, sampled_risk, greedy_risk)
-    return [*decision, _reasons(decision[1], decision[3], decision[2])]
+    decision = select(c, sampled_risk, greedy_risk)
+    return [*decision, reasons(decision[1], decision[3], decision[2])]
 
 
 def _plain_step(c: StepInputs) -> mc.CommitDecision:
@@ -127,10 +119,6 @@ def _plain_step(c: StepInputs) -> mc.CommitDecision:
 
 
 _CanvasOp = Callable[[StepInputs], Any]
-
-
-def _rule(rule: mc.AcceptanceRule) -> tuple[_CanvasOp, _CanvasOp]:
-    return lambda c: rule(c.proposal, c.valid), lambda c: baseline.accept(rule, c.proposal, c.valid)
 
 
 # Ours, then the baseline's.
@@ -147,54 +135,10 @@ CANVAS_OPS: dict[str, tuple[_CanvasOp, _CanvasOp]] = {
         _plain_step,
     ),
     "drop-in ops chained": (_chain, _plain_step),
-    "fused_commit_confidence": (
-        lambda c: mc.fused_commit_confidence(
-            c.stats.sampled_confidence, c.stats.entropy, top_k=_CAPPED.top_k, min_p=_CAPPED.min_p
-        ),
-        lambda c: baseline.confidence(c.stats.sampled_confidence, c.stats.entropy, _CAPPED),
+    "EntropyBound": (
+        lambda c: _RULE(c.proposal, c.valid),
+        lambda c: baseline.entropy_bound(c.stats.entropy, c.valid, _BOUND),
     ),
-    "fused_commit_failure_rate": (
-        lambda c: mc.fused_commit_failure_rate(c.stats.sampled_confidence, c.stats.entropy),
-        lambda c: 1 - baseline.confidence(c.stats.sampled_confidence, c.stats.entropy, POLICY),
-    ),
-    "prefix_failure_commit_lengths": (
-        lambda c: mc.prefix_failure_commit_lengths(
-            c.sampled_risk, failure_budget=_BUDGET, valid_mask=c.valid
-        ),
-        lambda c: baseline.prefix_lengths(c.sampled_risk, c.valid, _BUDGET),
-    ),
-    "first_committed_token_lengths": (
-        lambda c: mc.first_committed_token_lengths(c.stats.sampled_ids, c.lengths, _STOPS),
-        lambda c: baseline.stop_lengths(c.stats.sampled_ids, c.lengths, _STOPS),
-    ),
-    "bounded_prefix_failure_commit_lengths": (
-        lambda c: mc.bounded_prefix_failure_commit_lengths(
-            c.stats.sampled_ids,
-            c.sampled_risk,
-            failure_budget=_BUDGET,
-            remaining_lengths=c.remaining,
-            stop_token_id=_STOPS,
-            valid_mask=c.valid,
-        ),
-        lambda c: baseline.bounded_lengths(
-            c.stats.sampled_ids, c.sampled_risk, c.remaining, c.valid, _BUDGET, _STOPS
-        ),
-    ),
-    "select_commit_lengths": (
-        lambda c: _select(c, c.sampled_risk, c.greedy_risk),
-        lambda c: baseline.select(
-            (c.stats.sampled_ids, c.stats.greedy_ids),
-            (c.sampled_risk, c.greedy_risk),
-            c.state,
-            c.limits,
-            POLICY,
-        ),
-    ),
-    "infer_commit_reason": (
-        lambda c: _reasons(c.lengths, c.jumps, c.stats.sampled_ids),
-        lambda c: baseline.reasons(c.lengths, c.jumps, c.stats.sampled_ids, _STOPS),
-    ),
-    **{type(rule).__name__: _rule(rule) for rule in RULES},
 }
 
 

@@ -3,13 +3,12 @@ import dataclasses
 import mlx.core as mx
 import pytest
 
+from bench.more_workloads import CANVAS_OPS, on_canvas
 from mlx_commit.benchmark import inputs, vocabulary
 from mlx_commit.benchmark.workloads import (
-    CANVAS_OPS,
     FILTERS,
     GRAMMARS,
     LOGIT_OPS,
-    on_canvas,
     on_logits,
 )
 

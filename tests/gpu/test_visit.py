@@ -5,28 +5,39 @@ import os
 import subprocess
 import sys
 from argparse import Namespace
-from types import SimpleNamespace
 from unittest import mock
 
-import mlx.core as mx
 import pytest
 
-from bench import gpu_loops, gpu_ops, gpu_targets, gpu_visit
+from bench import gpu_visit, test_statistics, test_steps
 from bench.gpu_visit import Job
+from bench.run import Run
+from bench.targets import TARGETS
 from mlx_commit import use_backend
 from mlx_commit.backends.gpu import METAL
-from mlx_commit.benchmark import timing, workloads
 from tests.gpu.simulated import simulated_metal
 
 
-@pytest.fixture(autouse=True)
-def small(monkeypatch):
-    """Compiling the baselines would take most of the time."""
-    monkeypatch.setattr(timing, "_BANDWIDTH_BYTES", dict.fromkeys([mx.cpu, mx.gpu], 1 << 20))
-    monkeypatch.setattr(workloads, "mx", SimpleNamespace(**vars(mx) | {"compile": lambda f: f}))
+def benchmarks(*arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    environment = os.environ | {
+        "MLX_DISABLE_COMPILE": "1"
+    }  # Compiling would take most of the time.
+    return subprocess.run(
+        command, cwd=gpu_visit.ROOT, env=environment, capture_output=True, text=True
+    )
 
 
-def test_the_kernels_own_targets_run_on_simulated_metal(capsys):
+def test_a_dry_run_reports_every_target_that_only_a_gpu_has():
+    done = benchmarks(
+        "bench", "--ignore", "bench/test_ops.py", "--dry-run", "-m", "on(device='gpu')"
+    )
+    assert done.returncode == 0, done.stdout
+    missing = [name for name, x in TARGETS.items() if x.cpu is None and name not in done.stdout]
+    assert [name for name in missing if "torch" not in name and "empty" not in name] == []
+
+
+def test_the_gpus_own_targets_run_on_simulated_metal():
     with simulated_metal(("fast",)) as simulator, use_backend("metal"):
 
         def make_kernel(name, inputs, outputs, source):
@@ -34,47 +45,29 @@ def test_the_kernels_own_targets_run_on_simulated_metal(capsys):
             kernel = simulator.metal_kernel(name, inputs, outputs, "thread_position_in_grid;")
             return lambda **launch: kernel(**launch, init_value=0)
 
-        dialect = dataclasses.replace(METAL, make_kernel=make_kernel)
-        with (
-            mock.patch.dict(gpu_ops.DIALECTS, metal=dialect),
-            mock.patch.object(gpu_ops, "torch_seconds", return_value=1.0),
-        ):
-            assert gpu_targets.main(["statistics", "steps", "--dry-run"]) == 0
-    assert capsys.readouterr().out.count(" dry run\n") == 8
+        run, dialect = (
+            Run("metal", is_dry=True),
+            dataclasses.replace(METAL, make_kernel=make_kernel),
+        )
+        with mock.patch.dict(test_steps.DIALECTS, metal=dialect):
+            test_steps.test_against_an_empty_kernel(run, 1)
+        test_statistics.test_memory(run)
+    assert [figure.target for figure in run.figures] == ["<= 1.5x", "<= 2%"]
     assert {"empty_step", "mlx_commit_commit_step"} <= set(simulator.launches)
 
 
-@pytest.mark.parametrize(
-    ("section", "lines"),
-    [("narrow", 5), ("fallback", 6), ("vocabulary", 7), ("whole-step", 9), ("loops", 10)],
-)
-def test_a_dry_run_checks_and_reports_every_other_target(capsys, section, lines):
-    assert gpu_targets.main([section, "--dry-run"]) == 0
-    assert capsys.readouterr().out.count(" dry run\n") == lines
+def test_a_figure_is_held_to_the_limit_of_its_device():
+    run = Run("cpu", is_dry=False)
+    for measured in (150, 149):
+        run.judge("token_stats, 32 x 262144: faster than compiled", measured)
+    run.judge("ten times the size: time", 13)
+    run.judge("commit_step: time over an empty kernel", 99)
+    assert [figure.verdict for figure in run.figures] == ["met", "MISSED", "MISSED", ""]
 
 
-def test_a_wrong_answer_fails_the_run_without_ending_it(capsys, monkeypatch):
-    monkeypatch.setattr(gpu_loops.Counter, "causal", lambda self, _, count: self.table[[0] * count])
-    assert gpu_targets.main(["loops", "--dry-run"]) == 1
-    out = capsys.readouterr().out
-    assert out.count("WRONG ANSWER") == 2 and out.count(" dry run\n") == 10
-
-
-def test_a_missed_target_fails_a_real_run(capsys):
-    run = gpu_targets.Run(None, is_dry=False)
-    run.report("no target", 0.5)
-    run.report("enough", 2, at_least=2)
-    assert not run.has_failed
-    run.report("too much", 2, at_most=1.5)
-    assert run.has_failed
-    verdicts = [line.split()[-1] for line in capsys.readouterr().out.splitlines()]
-    assert verdicts == ["0.50", "met", "MISSED"]
-
-
-@pytest.mark.parametrize(("script", "argv"), [(gpu_targets, []), (gpu_visit, ["check"])])
-def test_another_backend_is_refused(capsys, script, argv):
+def test_another_backend_is_refused(capsys):
     with use_backend("fallback"), pytest.raises(SystemExit):
-        script.main(argv)
+        gpu_visit.main(["check"])
     assert "not a GPU" in capsys.readouterr().err
 
 

@@ -13,6 +13,7 @@ from mlx_vlm import sample_utils as vlm_utils
 from mlx_vlm.generate import ar
 from mlx_vlm.server import generation as server
 
+from bench import host_steps
 from mlx_commit import patch
 from mlx_commit.benchmark import batches
 from mlx_commit.integrations.patching import checks, payoff, samplers
@@ -171,7 +172,7 @@ def test_mlx_vlm_generates_alone_and_in_batches(folder, native):
         return [step() for _ in range(4)]
 
     in_batches = [
-        partial(batched, build) for build in (batches.vlm_batch, batches.vlm_server_batches)
+        partial(batched, build) for build in (host_steps.vlm_batch, batches.vlm_server_batches)
     ]
     for generate in (alone, partial(alone, seed=1), *in_batches):
         expected = generate()

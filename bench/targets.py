@@ -1,0 +1,115 @@
+"""Every target of speed and memory, with its limit on each kind of device. None is no limit.
+
+The GPU limits were set for an NVIDIA H100, and none has been measured.
+"""
+
+from typing import NamedTuple
+
+AT_LEAST, AT_MOST = ">=", "<="
+
+
+class Target(NamedTuple):
+    bound: str
+    cpu: float | None
+    gpu: float | None
+    unit: str = "x"
+
+
+_ROWS = {
+    # The commit step. Its floor is one launch.
+    "drop-in ops chained, 1 x 256: faster than eager": (AT_LEAST, 8, None),
+    # The eager step takes about 25 times a trivial op, and ours may take two.
+    "commit_step, 1 x 256: faster than eager": (AT_LEAST, 12, None),
+    "commit_step, 1 x 256: faster than compiled": (AT_LEAST, 5, None),
+    "commit_step, 256 x 1024: faster than compiled": (AT_LEAST, 40, None),
+    "commit_step, 1 x 256: time over one trivial op": (AT_MOST, 2, None),
+    "commit_step: time over an empty kernel": (AT_MOST, None, 1.5),
+    # Statistics of logits. Their floor is one read.
+    "token_stats, 32 x 262144: faster than compiled": (AT_LEAST, 150, 5),
+    "token_stats, 256 x 262144: faster than compiled": (AT_LEAST, None, 10),
+    "token_stats, 256 x 262144: faster than torch.compile": (AT_LEAST, None, 2),
+    "token_stats, 256 x 262144: share of bandwidth in kernel time": (AT_LEAST, None, 65, "%"),
+    "token_stats, 2048 x 262144: share of bandwidth": (AT_LEAST, None, 85, "%"),
+    "token_stats, softcap, 2048 x 262144: share of bandwidth": (AT_LEAST, None, 60, "%"),
+    "token_stats: time over one thread's read": (AT_MOST, 3, None),
+    "token_stats: extra memory over the logits": (AT_MOST, 2, 2, "%"),
+    "a narrow launch: faster than plain MLX at its best": (AT_LEAST, None, 1),
+    # Ten times the work, and a fifth more for noise and for leaving the cache.
+    "ten times the size: time": (AT_MOST, 12, 12),
+    # The options of a request.
+    "a softcap: time over plain token_stats": (AT_MOST, 2, None),
+    "filters: time over plain token_stats": (AT_MOST, 3, None),
+    # Three whole passes, for the total, the cutoff and the statistics, and a fifth more.
+    "top_p on flat logits: time over plain token_stats": (AT_MOST, 3.6, None),
+    "shared request options: time over plain token_stats": (AT_MOST, 1.5, None),
+    # A masked sum takes 1.5 plain ones, and each row's scattered ids cost a third more.
+    "request options by row: time over plain token_stats": (AT_MOST, 2, None),
+    "mixed rows: time over the costliest setting": (AT_MOST, 1.2, 1.2),
+    # Serving.
+    "top_tokens: time over token_stats": (AT_MOST, 2, 2),
+    "sample_tokens with top=20: time over token_stats": (AT_MOST, 1.3, 1.3),
+    "verify_drafts: time over token_stats": (AT_MOST, 3, 3),
+    "block verification: time over the token method": (AT_MOST, 1.2, 1.2),
+    "launches in a BatchSampler step with every option": (AT_MOST, 8, 8, ""),
+    "launches in a BatchSampler step with every option: the most over the fewest": (AT_MOST, 1, 1),
+    "a BatchSampler step with penalties: time at 8,000 tokens over 100": (AT_MOST, 1.3, 1.3),
+    # Python's time on the Metal path, which any machine can measure.
+    "building token_stats with top_p: time over mlx-lm's sampler": (AT_MOST, 5, 5),
+    "building drop-in ops chained: time over eager": (AT_MOST, 0.45, 0.45),
+    "building commit_step: time over eager": (AT_MOST, 0.2, 0.2),
+    "building a BatchSampler step: time over mlx-lm's 8 samplers": (AT_MOST, 1, 1),
+    "building a BatchSampler step with penalties: time at 8,000 tokens over 100": (
+        AT_MOST,
+        1.3,
+        1.3,
+    ),
+    "building patched sampling for 8 requests: time over mlx-lm's": (AT_MOST, 1, 1),
+    "building patched sampling for one request with top_p: time over mlx-lm's": (AT_MOST, 5, 5),
+    "a patched mlx-lm step: graph nodes at 32 requests over 2": (AT_MOST, 1, 1),
+    # The output head and the embedding table.
+    "sparse expected_embedding, unsure model: faster than the product": (AT_LEAST, 10, 10),
+    "sparse expected_embedding, sure model: faster than the product": (AT_LEAST, 100, 100),
+    "sparse expected_embedding on ModernBERT: mean error": (AT_MOST, 1, None, "%"),
+    "sparse expected_embedding on ModernBERT: worst error": (AT_MOST, 5, None, "%"),
+    "head_stats, 1024 positions: time over the matmul": (AT_MOST, 1.1, 1.1),
+    "head_stats, 1024 positions: memory over 256 positions'": (AT_MOST, 1.1, 1.1),
+    # Scoring.
+    "token_logprobs and its gradient: memory over the logits": (AT_MOST, 1.1, 1.1),
+    "token_logprobs and its gradient: faster than compiled cross_entropy": (AT_LEAST, 10, None),
+    "token_logprobs and its gradient: time over one copy": (AT_MOST, 3, None),
+    "token_logprobs and its gradient: time over mx.fast.cross_entropy": (AT_MOST, None, 1.2),
+    "head_logprobs and its gradients, 4096 positions: less memory than plain MLX": (AT_LEAST, 8, 8),
+    "head_logprobs and its gradients, 4096 positions: memory over 512 positions'": (
+        AT_MOST,
+        1.25,
+        1.25,
+    ),
+    "head_logprobs and its gradients: time over three matmuls": (AT_MOST, 1.4, 1.4),
+    # Our loops, with a model that costs nothing.
+    # The floor is the step's ops, and the proposal and fresh noise as Python ints for the model.
+    "a decode_canvas step: time over its floor": (AT_MOST, 1.5, None),
+    "a drafted pass at 32,000 tokens of context": (AT_MOST, 0.5, None, " ms"),
+    "a drafted pass: time at ten times that": (AT_MOST, 1.2, 1.2),
+    "1,024 rows with their own thresholds: time over one rule": (AT_MOST, 1.3, 1.3),
+    "memory kept for a released request": (AT_MOST, 0, 0, " B"),
+    # With a model. SmolLM2 135M drafts 6 tokens for 360M.
+    "tokens a pass over mlx-lm's, temperature 1, top_p 0.95": (AT_LEAST, 1.55, 1.55),
+    "tokens a pass over mlx-lm's, temperature 0.7, top_p 0.9": (AT_LEAST, 1.3, 1.3),
+    "tokens a pass, patched mlx-lm over unpatched": (AT_LEAST, 1.55, 1.55),
+    "tokens a pass, patched mlx-vlm over unpatched": (AT_LEAST, 1, 1),
+    "patched, eight samplers: a step over a greedy one": (AT_MOST, 1.03, None),
+    "a masked diffusion model's sampling: faster patched": (AT_LEAST, 20, 1),
+    "a sparse DiffusionGemma step: time over its head": (AT_MOST, 1.3, 1.7),
+    "a sparse DiffusionGemma step: memory": (AT_MOST, 350, 350, " MB"),
+    # The fallback, which should cost what the same work written op by op does.
+    "pure MLX: time over eager": (AT_MOST, 1.25, None),
+    "pure MLX: memory over eager": (AT_MOST, 1.25, None),
+    "pure-MLX EntropyBound: time over eager": (AT_MOST, 2, None),
+    "pure-MLX token_probabilities: time over eager": (AT_MOST, 1.25, None),
+    "pure-MLX token_probabilities: memory over eager": (AT_MOST, 1.75, None),
+    "pure-MLX expected_embedding: time over eager": (AT_MOST, 4, None),
+    "pure-MLX expected_embedding: memory over eager": (AT_MOST, 10, None),
+    "our kernels: faster than pure MLX": (AT_LEAST, None, 1),
+    "the slowest first-use check, without its compilation": (AT_MOST, 0.3, None, " s"),
+}
+TARGETS = {name: Target(*row) for name, row in _ROWS.items()}
