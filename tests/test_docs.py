@@ -13,9 +13,10 @@ from tests.integrations import saved_models
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SIMULATOR = ROOT / "tests/metal_sim/README.md"
 PAGES = [
     page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), SIMULATOR)
     if BLOCK.search(page.read_text(encoding="utf-8"))
 ]
 
@@ -45,7 +46,7 @@ def run(page, stand_ins=None):
     return names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_blocks_run(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Some blocks save files.
     try:
@@ -68,3 +69,15 @@ def test_the_figure_shows_the_risks_of_the_overviews_example():
             expected += f"{risk:.2f}", f"{total:.2f}"
     figure = (ROOT / "docs/images/overview.svg").read_text(encoding="utf-8")
     assert re.findall(r">(\d\.\d\d)<", figure) == expected
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.+)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)}
+
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text(encoding="utf-8")):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, link)
