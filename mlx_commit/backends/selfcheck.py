@@ -1,17 +1,20 @@
-"""Holds a fused kernel to another backend's answers, on the probes that it declares."""
+"""Holds a fused kernel to another backend's answers, on its probes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import Structure
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import mlx.core as mx
 
 from ..contract import KERNELS
-from ..contract.schema import Kernel, Mismatch, Operand, Operands, Output, Probe, Results
+from ..contract.schema import Kernel, Mismatch, Operand, Operands, Output, Results
 from . import fallback
 from .cpu import CpuBackend
 from .protocol import Backend
+
+if TYPE_CHECKING:
+    from ..probes.schema import KernelCheck
 
 Launch: TypeAlias = Callable[[Operands, Structure], Results | None]
 # What a probe must give. It also takes what the kernel gave, for the tokens that were drawn.
@@ -34,32 +37,41 @@ def variant_of(kernel: Kernel, operands: Operands, settings: Structure) -> Varia
     return Variant(kernel, input_types, tuple(x.dtype for x in kernel.layout(operands, settings)))
 
 
+def check_of(kernel: Kernel) -> "KernelCheck":
+    from ..probes import CHECKS  # Most programs on a CPU never need their samples built.
+
+    return CHECKS[kernel.name]
+
+
 def usual_variant(kernel: Kernel) -> Variant:
-    probe = kernel.probes[0]
-    operands = _operands(kernel, probe, tuple(operand.dtype for operand in kernel.inputs))
-    return variant_of(kernel, operands, probe.settings)
+    return variant_of(kernel, *next(probe_calls(kernel, [x.dtype for x in kernel.inputs])))
 
 
 def probes(variant: Variant) -> Iterator[tuple[Operands, Structure]]:
-    """The kernel's probes, in this variant's types."""
-    kernel = variant.kernel
-    for probe in kernel.probes:
-        operands = _operands(kernel, probe, variant.input_types)
-        if variant_of(kernel, operands, probe.settings).output_types == variant.output_types:
-            yield operands, probe.settings
+    """The kernel's probes that run this variant."""
+    for call in probe_calls(variant.kernel, variant.input_types):
+        if variant_of(variant.kernel, *call).output_types == variant.output_types:
+            yield call
 
 
-def _operands(kernel: Kernel, probe: Probe, types: tuple[mx.Dtype, ...]) -> Operands:
-    return kernel.Operands._make(
-        _sample(x, probe, dtype) if x.name in probe.given or not x.optional else None
-        for x, dtype in zip(kernel.inputs, types, strict=True)
-    )
+def probe_calls(kernel: Kernel, types: Sequence[mx.Dtype]) -> Iterator[tuple[Operands, Structure]]:
+    """All of the kernel's probes, with operands of these types."""
+    check = check_of(kernel)
+    required = [operand.name for operand in kernel.inputs if not operand.optional]
+    for probe in check.probes:
+        names = {*required, *probe.given} - {*probe.samples}
+        samples = {name: check.samples[name] for name in names} | {**probe.samples}
+        arrays = {
+            x.name: _array(x, samples[x.name], dtype, probe.strided)
+            for x, dtype in zip(kernel.inputs, types, strict=True)
+            if x.name in samples
+        }
+        yield kernel.Operands(**arrays), probe.settings
 
 
-def _sample(operand: Operand, probe: Probe, dtype: mx.Dtype) -> mx.array:
-    values = probe.samples.get(operand.name, operand.sample)()
+def _array(operand: Operand, values: list[Any], dtype: mx.Dtype, strided: bool) -> mx.array:
     x = mx.array(values, operand.dtype).astype(dtype, stream=mx.cpu)
-    if probe.strided and operand.in_place:
+    if strided and operand.in_place:
         stored = mx.contiguous(x.transpose(stream=mx.cpu), stream=mx.cpu)
         return stored.transpose(stream=mx.cpu)
     return x
@@ -78,17 +90,24 @@ def check_backend(backend: Backend) -> dict[str, str | None]:
 
 
 def pure_answer(kernel: Kernel, operands: Operands, settings: Structure, found: Results) -> Results:
-    return fallback.launch(kernel, operands, settings, chosen=found if kernel.draws else None)
+    return fallback.launch(
+        kernel, operands, settings, chosen=found if check_of(kernel).describe else None
+    )
 
 
 def native_answer(
     kernel: Kernel, operands: Operands, settings: Structure, found: Results
 ) -> Results:
     """From the SIMD kernels where they can say, since pure MLX would run on the GPU under test."""
-    if _CPU.unavailable() or (kernel.draws and not kernel.describing):
+    if _CPU.unavailable():
         return pure_answer(kernel, operands, settings, found)
-    if kernel.describing:
-        operands = kernel.describing(operands, found)
+    if describe := check_of(kernel).describe:
+        described = describe(_simd, operands, settings, found)
+        return described or pure_answer(kernel, operands, settings, found)
+    return _simd(kernel, operands, settings)
+
+
+def _simd(kernel: Kernel, operands: Operands, settings: Structure) -> Results:
     return kernel.Results._make(_CPU.compute(kernel, operands, settings, mx.cpu))
 
 
@@ -115,8 +134,8 @@ def find_fault(launch: Launch, variant: Variant, answer: Answer = pure_answer) -
 
 
 def _check(kernel: Kernel, operands: Operands, found: Results, wanted: Results) -> None:
-    if kernel.observe:
-        found, wanted = kernel.observe(operands, found), kernel.observe(operands, wanted)
+    observe = check_of(kernel).observe
+    found, wanted = observe(operands, found), observe(operands, wanted)
     for output, ours, theirs in zip(kernel.outputs, found, wanted, strict=True):
         _compare(output, ours, theirs)
 

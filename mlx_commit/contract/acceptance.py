@@ -9,20 +9,14 @@ from dataclasses import replace
 import mlx.core as mx
 
 from .policy import LIGHT_ROWS, STOP_IDS, TOKEN_IDS
-from .samples import CANVAS, canvas
-from .schema import Extent, Kernel, Operand, Output, Probe, Threads
-from .settings import INT32_MAX, Acceptance, GpuSize, Ranking
+from .schema import Extent, Kernel, Operand, Output, Threads, setting_by_row
+from .settings import Acceptance, GpuSize
 
-POSITION, ROW, RUN, SHARED = Extent
-
-_SCORES = Operand("scores", mx.float32, POSITION, lambda: canvas().scores)
-_CANDIDATES = Operand("candidates", mx.bool_, POSITION, lambda: canvas().candidates, optional=True)
-_THRESHOLD = Operand(
-    "threshold", mx.float32, RUN, lambda: [0.3, 1, 0.5, 0, 1.5, math.nan, -1, 0.7], True, exact=True
-)
-_FACTOR = replace(_THRESHOLD, name="factor", sample=lambda: [-1, 1.7, 0, 1, 1, 1, 1, 9])
-_COUNT = Operand("count", mx.int32, RUN, lambda: [0, 5, 1, 2, -1, 99, 3, 1], optional=True)
-_ACCEPTED = (Output("accepted", mx.bool_, POSITION),)
+_SCORES = Operand("scores", mx.float32, Extent.POSITION)
+_CANDIDATES = Operand("candidates", mx.bool_, Extent.POSITION, optional=True)
+_THRESHOLD = setting_by_row("threshold", mx.float32)
+_COUNT = setting_by_row("count", mx.int32, exact=False)
+_ACCEPTED = (Output("accepted", mx.bool_, Extent.POSITION),)
 
 ACCEPT_THRESHOLD = Kernel(
     "accept_threshold",
@@ -30,11 +24,6 @@ ACCEPT_THRESHOLD = Kernel(
     inputs=(_SCORES, _CANDIDATES, _THRESHOLD),
     outputs=_ACCEPTED,
     work=LIGHT_ROWS,
-    probes=(
-        Probe(Acceptance(threshold=0.5)),
-        Probe(Acceptance(threshold=0.5, strict=True, at_least_one=True), ["candidates"]),
-        Probe(Acceptance(at_least_one=True), ["threshold"]),
-    ),
 )
 
 
@@ -53,35 +42,15 @@ def _counting_pays(rows: int, canvas: int) -> bool:
 ACCEPT_RANKED = Kernel(
     "accept_ranked",
     Acceptance,
-    inputs=(_SCORES, _CANDIDATES, _THRESHOLD, _FACTOR, _COUNT),
+    inputs=(_SCORES, _CANDIDATES, _THRESHOLD, setting_by_row("factor", mx.float32), _COUNT),
     outputs=_ACCEPTED,
     work=replace(LIGHT_ROWS, grain=1 << 15, scratch=8, suits_gpu=_counting_pays),
-    probes=(
-        Probe(Acceptance(Ranking.ENTROPY_BOUND, ascending=True), ["candidates", "threshold"]),
-        Probe(Acceptance(Ranking.FACTOR), ["candidates", "threshold", "factor"]),
-        Probe(Acceptance(Ranking.FACTOR, factor=0.77)),
-        Probe(Acceptance(Ranking.PRODUCT, threshold=0.3)),
-        Probe(Acceptance(Ranking.TOP_K), ["candidates", "count"]),
-        Probe(Acceptance(Ranking.TOP_K, count=CANVAS)),
-    ),
 )
 
 ACCEPT_DRAFT = Kernel(
     "accept_draft",
     Acceptance,
-    inputs=(
-        TOKEN_IDS,
-        Operand("draft_ids", mx.int32, POSITION, lambda: canvas().draft_ids),
-        STOP_IDS,
-        _CANDIDATES,
-        _COUNT,
-    ),
+    inputs=(TOKEN_IDS, replace(TOKEN_IDS, name="draft_ids"), STOP_IDS, _CANDIDATES, _COUNT),
     outputs=_ACCEPTED,
     work=replace(LIGHT_ROWS, threads=Threads.SIMDGROUP),
-    probes=(
-        Probe(Acceptance(), ["candidates", "count"]),
-        Probe(
-            Acceptance(count=INT32_MAX), ["stop_ids"], {"stop_ids": lambda: canvas().stops_by_row}
-        ),
-    ),
 )

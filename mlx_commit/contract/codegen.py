@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Iterator
 from ctypes import Structure, c_float, c_int32
 from enum import IntEnum
-from functools import cache
 
 from . import KERNELS, settings
 from .schema import Kernel
 from .settings import GpuSize, Ranking, Reason, Size, fields_of
 
-ROW_SETTINGS = "row_settings"
 _SCALARS: dict[type, str] = {c_float: "float", c_int32: "int"}
 
 
@@ -31,12 +29,6 @@ def _records() -> Iterator[str]:
             yield f"struct {record.__name__} {{ {' '.join(members)} }};"
 
 
-@cache
-def settings_by_row(kernel: Kernel) -> list[str]:
-    """The operands that give the setting of the same name a value for each row."""
-    return [x.name for x in kernel.inputs if x.name in fields_of(kernel.settings)]
-
-
 def gpu_records() -> list[str]:
     return [*_enumerations([Reason, Ranking, Size, GpuSize]), *_records()]
 
@@ -51,10 +43,10 @@ def _cpu_call(kernel: Kernel) -> Iterator[str]:
         yield f"  const Operand {y.name}{{outputs[{slot}], kPosition, units}};"
     yield f"  {record} settings(int64_t unit) const {{"
     source = "record"
-    if ROW_SETTINGS in kernel.Operands._fields:
-        source = f"{ROW_SETTINGS} ? {ROW_SETTINGS}.at<uint32_t>(unit) : record"
+    if records := kernel.records_by_row:
+        source = f"{records} ? {records}.at<uint32_t>(unit) : record"
     yield f"    auto settings = load<{record}>({source});"
-    yield from (f"    {name}.apply_to(settings.{name}, unit);" for name in settings_by_row(kernel))
+    yield from (f"    {name}.apply_to(settings.{name}, unit);" for name in kernel.settings_by_row)
     yield from ("    return settings;", "  }", "};", f"void {kernel.name}(const {call}& call);", "")
 
 

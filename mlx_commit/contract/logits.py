@@ -8,52 +8,21 @@ logits as it reads them, and its peaks and cutoffs are capped values. Elsewhere 
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import mlx.core as mx
 
-from .samples import (
-    LONG_VOCAB,
-    LONGEST_VOCAB,
-    ROWS,
-    VOCAB,
-    id_lists,
-    in_pairs,
-    long_rows,
-    longest_row,
-    odd_rows,
-    token_mask,
-    vocabulary,
-)
-from .schema import (
-    Extent,
-    Kernel,
-    Mismatch,
-    Operand,
-    Operands,
-    Output,
-    Probe,
-    Results,
-    Sample,
-    Threads,
-    Unit,
-    Work,
-)
+from .schema import Extent, Kernel, Operand, Operands, Output, Threads, Unit, Work, setting_by_row
 from .settings import LOGIT_TYPES, Drawing, Edits, Filters, GpuSize, Rounding, Scaling, Size
-
-POSITION, ROW, RUN, SHARED = Extent
 
 # Twice the documented errors, since the fallback has them too.
 PROBABILITY_TOLERANCE = 4e-5
 LOG_TOLERANCE = 4e-4
 LOGIT_TOLERANCE = 2e-5  # of one that has been through a softcap
-_LEAST_LIKELY_DRAW = 1e-9
 
 
-def _by_row(name: str, dtype: mx.Dtype, sample: Callable[[], Any], exact: bool = True) -> Operand:
-    return Operand(name, dtype, RUN, sample, optional=True, exact=exact)
+def _list_by_row(name: str, dtype: mx.Dtype, exact: bool = True) -> Operand:
+    return Operand(name, dtype, Extent.RUN, optional=True, exact=exact)
 
 
 def _mask_words(_: Operands, settings: Edits) -> int:
@@ -65,128 +34,60 @@ def _adjusted_count(operands: Operands, _: object = None) -> int:
     return max(sum(ids.shape[-1] for ids in lists if ids is not None), 1)
 
 
-def _adjustments_by_token(_: Operands, found: Results) -> Results:
-    """Backends lay their tables out in different ways."""
-    ids, end = found.adjusted_ids, found.adjusted.shape[1] * Size.MASK_WORD
-    before = mx.pad(ids[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
-    if mx.any(ids < before):
-        raise Mismatch("adjusted_ids is not sorted.")
-    counts = mx.logical_and(ids > before, ids < end)
-    table = mx.where(counts[..., None], found.adjustments.reshape(*ids.shape, -1), 0)
-    blank = mx.zeros((len(ids), end, Size.ADJUSTMENT))
-    dense = blank.at[mx.arange(len(ids))[:, None], counts * ids].add(table)
-    return found._replace(adjusted_ids=ids[:, 0], adjustments=dense)
-
-
-_EDIT_LISTS = "suppress_ids", "recent_ids", "generated_ids", "bias_ids", "biases"
-_LONG_LISTS: dict[str, Sample] = {
-    "suppress_ids": lambda: [[2**14], [9000]],
-    "recent_ids": lambda: [[*range(2100), 2**14, 5, 2**14], [-1] * 2103],
-}
-_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
-
 MARK_TOKENS = Kernel(
     "mark_tokens",
     Edits,
     inputs=(
-        _by_row("suppress_ids", mx.int32, lambda: id_lists(0, 300, rows=1), exact=False),
-        _by_row("recent_ids", mx.int32, lambda: id_lists(1, 300), exact=False),
-        _by_row("generated_ids", mx.int32, lambda: id_lists(3, 40), exact=False),
-        _by_row("bias_ids", mx.int32, lambda: id_lists(2, 9), exact=False),
+        _list_by_row("suppress_ids", mx.int32, exact=False),
+        _list_by_row("recent_ids", mx.int32, exact=False),
+        _list_by_row("generated_ids", mx.int32, exact=False),
+        _list_by_row("bias_ids", mx.int32, exact=False),
         replace(
-            _by_row("biases", mx.float32, lambda: [[n / 4 - 1 for n in range(9)]]),
-            length=lambda given, _: given.bias_ids.shape[-1],
+            _list_by_row("biases", mx.float32), length=lambda given, _: given.bias_ids.shape[-1]
         ),
-        _by_row("repetition_penalty", mx.float32, lambda: [1, 1.5, 0, 2, math.inf, 1, 1, 0.5]),
-        _by_row("presence_penalty", mx.float32, lambda: [0, 1, 0, -1, 0, math.nan, 0, 2]),
-        _by_row("frequency_penalty", mx.float32, lambda: [0, 0.25, 0, 1, 0, 0, -math.inf, 0]),
+        setting_by_row("repetition_penalty", mx.float32),
+        setting_by_row("presence_penalty", mx.float32),
+        setting_by_row("frequency_penalty", mx.float32),
     ),
     outputs=(
-        Output("suppressed", mx.uint32, ROW, _mask_words),
-        Output("adjusted", mx.uint32, ROW, _mask_words),
+        Output("suppressed", mx.uint32, Extent.ROW, length=_mask_words),
+        Output("adjusted", mx.uint32, Extent.ROW, length=_mask_words),
         # The ids that have a bias or a penalty that is on, sorted, and then INT32_MAX. An id may
         # recur, and only its first entry counts. A row whose penalties are out of range lists
         # token 0, with a bias of NaN.
-        Output("adjusted_ids", mx.int32, ROW, _adjusted_count),
+        Output("adjusted_ids", mx.int32, Extent.ROW, length=_adjusted_count),
         Output(
             "adjustments",
             mx.float32,
-            ROW,
-            lambda operands, _: Size.ADJUSTMENT * _adjusted_count(operands),
+            Extent.ROW,
+            length=lambda given, _: Size.ADJUSTMENT * _adjusted_count(given),
         ),
     ),
     work=Work(Unit.ROW, Threads.PER_COLUMN, grain=1 << 17, across="suppressed", scratch=4),
-    probes=(
-        Probe(Edits(VOCAB, 1.25, 0.5, 0.125), _EDIT_LISTS),
-        Probe(Edits(VOCAB), ["recent_ids", *_PENALTIES]),
-        Probe(Edits(VOCAB, 1), ["suppress_ids"]),
-        Probe(Edits(2**14 + 1, 1, 0, 0.5), [*_LONG_LISTS], _LONG_LISTS),
-    ),
-    observe=_adjustments_by_token,
     differentiable=True,
 )
 
+LOGITS = Operand("logits", mx.bfloat16, Extent.POSITION, in_place=True)
+TEMPERATURE = setting_by_row("temperature", mx.float32)
+KEYS = replace(_list_by_row("keys", mx.uint32), length=lambda *_: 2)
 # Every kernel on logits starts with these operands.
 EDITED = (
-    Operand("logits", mx.bfloat16, POSITION, lambda: in_pairs(vocabulary().logits), in_place=True),
-    _by_row("temperature", mx.float32, lambda: [0.8, 1.0, 0.0, 1.5, 0.6, 1.0, 2.0, 1.0]),
-    _by_row("min_p", mx.float32, lambda: [0, 0.3, 0, 0.1, 0.5, 0, 2, 1]),
-    _by_row("allowed", mx.uint32, lambda: vocabulary().allowed),
-    _by_row("suppressed", mx.uint32, lambda: vocabulary().suppressed),
-    _by_row("adjusted", mx.uint32, lambda: vocabulary().adjusted),
-    _by_row("adjusted_ids", mx.int32, lambda: vocabulary().adjusted_ids),
-    _by_row("adjustments", mx.float32, lambda: vocabulary().adjustments),
+    LOGITS,
+    TEMPERATURE,
+    setting_by_row("min_p", mx.float32),
+    _list_by_row("allowed", mx.uint32),
+    _list_by_row("suppressed", mx.uint32),
+    _list_by_row("adjusted", mx.uint32),
+    _list_by_row("adjusted_ids", mx.int32),
+    _list_by_row("adjustments", mx.float32),
 )
-_CUTOFFS = [-math.inf, 0.0, 7.5, -math.inf, 7.25, 0.0, math.nan, 7.0]
-FILTERED = (
-    *EDITED,
-    Operand("cutoff", mx.float32, POSITION, lambda: in_pairs(_CUTOFFS), optional=True, exact=True),
-)
-EVERY_EDIT = tuple(operand.name for operand in EDITED if operand.optional)
-_TABLE = "adjusted", "adjusted_ids", "adjustments"
-EVERY_OPTION = (*EVERY_EDIT, "cutoff")
-
-
-def odd_probes(plain: Scaling, **samples: Sample) -> tuple[Probe, ...]:
-    """Every kernel on logits has these: extreme values, one edit at a time, and a strided view.
-
-    Args:
-        plain: The kernel's settings, without a softcap.
-        samples: Its further operands, for logits of the shape [2, 2, 2, vocab].
-    """
-    capped = type(plain).from_buffer_copy(plain)
-    capped.softcap = 30
-    usual: dict[str, Sample] = {
-        "logits": odd_rows,
-        "temperature": lambda: [1, 1.5],  # Each serves several positions.
-        "min_p": lambda: [0.3, 0, 0.3, 0.3, -1, 0.3, 1e-30, 0],
-        **samples,
-    }
-    given = "temperature", "min_p", *samples
-    return (
-        Probe(capped, [*given, "suppressed"], usual, strided=True),
-        Probe(plain, [*given, *_TABLE], usual),
-    )
-
-
-def long_probe(settings: Scaling, **samples: Sample) -> Probe:
-    """And this one, in which loops over tiles repeat, and a row has several threadgroups.
-
-    Args:
-        samples: The kernel's further operands, for logits of the shape [1, 2, 1, vocab].
-    """
-    samples = {"temperature": lambda: [0, 1.25], "min_p": lambda: [0.2, 0.01], **samples}
-    return Probe(settings, [*samples], {"logits": long_rows, **samples})
-
-
-_RANK_FILTERS = (
-    _by_row("top_k", mx.int32, lambda: [0, 1, 4, VOCAB, -1, 2, 0, 9], exact=False),
-    _by_row("top_p", mx.float32, lambda: [1, 0.5, 0.8, 0.3, 1, 1, 0, 1]),
-)
+FILTERED = (*EDITED, Operand("cutoff", mx.float32, Extent.POSITION, optional=True, exact=True))
+EVERY_OPTION = tuple(operand.name for operand in FILTERED if operand.optional)
+_RANK_FILTERS = setting_by_row("top_k", mx.int32, exact=False), setting_by_row("top_p", mx.float32)
 
 # On a GPU, one read of the logits reduces each tile to its peak, its mass and its moment.
-_SUMMARIES = Operand("summaries", mx.float32, POSITION, list)
-_PARTIALS = Operand("partials", mx.uint32, POSITION, list, optional=True)
+_SUMMARIES = Operand("summaries", mx.float32, Extent.POSITION)
+_PARTIALS = Operand("partials", mx.uint32, Extent.POSITION, optional=True)
 _FEWEST_POSITIONS_THAT_FILL_A_GPU = 16
 
 
@@ -195,11 +96,17 @@ def _tiles(operands: Operands) -> int:
 
 
 _NEW_SUMMARIES = Output(
-    "new_summaries", mx.float32, POSITION, lambda given, _: 3 * _tiles(given), feeds="summaries"
+    "new_summaries",
+    mx.float32,
+    Extent.POSITION,
+    length=lambda given, _: 3 * _tiles(given),
+    feeds="summaries",
 )
 _BY_TILES = Work(Unit.POSITION, Threads.SIMDGROUP_PER_TWO_TILES, grain=0)
 
-SUMMARIZE_TILES = Kernel("summarize_tiles", Scaling, FILTERED, (_NEW_SUMMARIES,), _BY_TILES)
+SUMMARIZE_TILES = Kernel(
+    "summarize_tiles", Scaling, FILTERED, (_NEW_SUMMARIES,), _BY_TILES, is_stage=True
+)
 
 # The same, and from the same read, the summaries of the model's own distribution.
 SUMMARIZE_TWICE = replace(
@@ -213,8 +120,9 @@ CUT_TILES = Kernel(
     "cut_tiles",
     Scaling,
     inputs=FILTERED,
-    outputs=(_NEW_SUMMARIES, Output("new_cutoff", mx.float32, POSITION, feeds="cutoff")),
+    outputs=(_NEW_SUMMARIES, Output("new_cutoff", mx.float32, Extent.POSITION, feeds="cutoff")),
     work=replace(_BY_TILES, staged=(_SUMMARIES,)),
+    is_stage=True,
 )
 
 # One pass of the search for top_p's cutoff, with a histogram for each part of the tiles.
@@ -226,12 +134,13 @@ NARROW_NUCLEUS = Kernel(
         Output(
             "new_partials",
             mx.uint32,
-            POSITION,
-            lambda *_: GpuSize.SEARCH_WORDS + 2 * GpuSize.PARTS * GpuSize.PART_BINS,
+            Extent.POSITION,
+            length=lambda *_: GpuSize.SEARCH_WORDS + 2 * GpuSize.PARTS * GpuSize.PART_BINS,
             feeds="partials",
         ),
     ),
-    work=Work(Unit.POSITION, Threads.THREADGROUP_PER_PART, 0, staged=(_SUMMARIES, _PARTIALS)),
+    work=Work(Unit.POSITION, Threads.THREADGROUP_PER_PART, grain=0, staged=(_SUMMARIES, _PARTIALS)),
+    is_stage=True,
 )
 
 
@@ -266,28 +175,14 @@ ON_LOGITS = Work(
 )
 
 
-def _tokens_kept(operands: Operands, found: Results) -> Results:
-    """Two cutoffs are the same if they keep the same tokens."""
-    reaches = operands.logits >= mx.maximum(found.least_kept[..., None], -1e30)
-    return found._replace(least_kept=reaches.sum(axis=-1))
-
-
-_EARLY_EDITS: dict[str, Sample] = {
-    "min_p": lambda: [0.2, 2],  # The second position has nothing to search for.
-    "suppressed": lambda: [token_mask([6], LONG_VOCAB)],
-    "adjusted": lambda: [token_mask([5], LONG_VOCAB)],
-    "adjusted_ids": lambda: [[5]],
-    "adjustments": lambda: [[3.5, 1.125, 0.25]],
-}
-
 FIND_CUTOFF = Kernel(
     "find_cutoff",
     Filters,
     inputs=(*EDITED, *_RANK_FILTERS),
     outputs=(
-        Output("least_kept", mx.float32, POSITION),
+        Output("least_kept", mx.float32, Extent.POSITION),
         # The cutoff of no filter at all: -inf, or NaN where `least_kept` is.
-        Output("unfiltered", mx.float32, POSITION),
+        Output("unfiltered", mx.float32, Extent.POSITION),
     ),
     work=replace(
         ON_LOGITS,
@@ -296,90 +191,22 @@ FIND_CUTOFF = Kernel(
         stages=_searching,
         staged=(_SUMMARIES, _PARTIALS),
     ),
-    probes=(
-        Probe(Filters(VOCAB, 1, 0, top_k=3, top_p=1)),
-        Probe(Filters(VOCAB, 1, 30, top_k=6, top_p=0.7), EVERY_EDIT),
-        Probe(Filters(VOCAB, 1, 0, top_p=0.6), EVERY_EDIT),
-        Probe(Filters(VOCAB, 1, 30, top_p=1, min_p=0.2), ["temperature"]),
-        Probe(Filters(VOCAB, 1, 0), ["top_k", "top_p", "min_p"]),
-        *odd_probes(
-            Filters(VOCAB, 1, 0, top_k=20), top_p=lambda: [0.7, 0.7, 0.7, 0.7, 1, 1, 0.7, 1.5]
-        ),
-        long_probe(Filters(LONG_VOCAB, 1, 0), top_p=lambda: [1, 0.8], top_k=lambda: [3, 0]),
-        long_probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8)),
-        replace(long_probe(Filters(LONG_VOCAB, 1, 30, top_p=0.7), **_EARLY_EDITS), strided=True),
-        Probe(Filters(LONGEST_VOCAB, 1, 0, top_p=0.8), samples={"logits": longest_row}),
-        Probe(Filters(LONGEST_VOCAB, 1, 0, top_k=4, top_p=1), samples={"logits": longest_row}),
-    ),
-    observe=_tokens_kept,
 )
-
-
-def _sound_draws(operands: Operands, found: Results) -> Results:
-    """Checks what only the draws show, and hides the ids of unusable positions: any will do."""
-    greedy, vocab = found.greedy_ids, operands.logits.shape[-1]
-    if mx.any((greedy < 0) | (greedy >= vocab)):
-        raise Mismatch(f"greedy_ids holds an id outside the vocabulary: {greedy.tolist()}.")
-    unusable = mx.isnan(found.entropy)
-    if operands.keys is not None:
-        if mx.any(found.sampled_confidence < _LEAST_LIKELY_DRAW):
-            raise Mismatch("it drew a token with next to no probability.")
-        if mx.all(unusable | mx.equal(found.sampled_ids, greedy)):
-            raise Mismatch("every draw is the greedy token.")
-    return found._replace(
-        sampled_ids=mx.where(unusable, 0, found.sampled_ids),
-        greedy_ids=mx.where(unusable, 0, greedy),
-        peak=mx.where(unusable, 0, found.peak),
-    )
-
-
-def _with_drawn_ids(given: Operands, found: Results) -> Operands:
-    draws = given.keys is not None and given.token_ids is None
-    return given._replace(token_ids=found.sampled_ids) if draws else given
-
-
-def _likely_ids() -> list[Any]:
-    return in_pairs([vocabulary().likely[row][row] for row in range(ROWS)])
-
-
-def _past_the_softcap() -> list[Any]:
-    """Logits that a softcap of 30 rounds to one value."""
-    high = {1100: 352, 1132: 400, 1164: 400, 2000: 400, 2100: 384}
-    return [[high.get(token, 0.0) for token in range(VOCAB)]] * ROWS
-
-
-def two_keys() -> list[Any]:
-    return [[8, 0], [8, 1]]
-
-
-KEYS = replace(_by_row("keys", mx.uint32, lambda: vocabulary().keys), length=lambda *_: 2)
 
 TOKEN_STATS = Kernel(
     "token_stats",
     Drawing,
-    inputs=(*FILTERED, KEYS, Operand("token_ids", mx.int32, POSITION, _likely_ids, optional=True)),
+    inputs=(*FILTERED, KEYS, Operand("token_ids", mx.int32, Extent.POSITION, optional=True)),
     outputs=(
-        Output("sampled_ids", mx.int32, POSITION),
-        Output("sampled_confidence", mx.float32, POSITION, tolerance=PROBABILITY_TOLERANCE),
-        Output("greedy_ids", mx.int32, POSITION),
-        Output("greedy_confidence", mx.float32, POSITION, tolerance=PROBABILITY_TOLERANCE),
-        Output("entropy", mx.float32, POSITION, tolerance=LOG_TOLERANCE),
-        Output("log_normalizer", mx.float32, POSITION, tolerance=LOG_TOLERANCE),
-        Output("peak", mx.float32, POSITION, tolerance=LOGIT_TOLERANCE),  # once edited
+        Output("sampled_ids", mx.int32, Extent.POSITION),
+        Output("sampled_confidence", mx.float32, Extent.POSITION, tolerance=PROBABILITY_TOLERANCE),
+        Output("greedy_ids", mx.int32, Extent.POSITION),
+        Output("greedy_confidence", mx.float32, Extent.POSITION, tolerance=PROBABILITY_TOLERANCE),
+        Output("entropy", mx.float32, Extent.POSITION, tolerance=LOG_TOLERANCE),
+        Output("log_normalizer", mx.float32, Extent.POSITION, tolerance=LOG_TOLERANCE),
+        Output("peak", mx.float32, Extent.POSITION, tolerance=LOGIT_TOLERANCE),  # once edited
     ),
     work=replace(ON_LOGITS, scratch=1),
-    probes=(
-        Probe(Drawing(VOCAB, 1, 0), ["keys"]),
-        Probe(Drawing(VOCAB, 1, 30), [*EVERY_OPTION, "keys"]),
-        Probe(Drawing(VOCAB, 0.7, 0), [*EVERY_OPTION, "token_ids"]),
-        Probe(Drawing(VOCAB, 0, 0, min_p=0.2)),
-        Probe(Drawing(VOCAB, 0, 30), _TABLE, {"logits": _past_the_softcap}),
-        *odd_probes(Drawing(VOCAB, 1, 0), keys=two_keys),
-        long_probe(Drawing(LONG_VOCAB, 1, 0), keys=two_keys),
-    ),
-    observe=_sound_draws,
-    draws=True,
-    describing=_with_drawn_ids,
     differentiable=True,
 )
 
@@ -391,22 +218,12 @@ TOKEN_PROBABILITIES = Kernel(
         Output(
             "probabilities",
             lambda _, settings: LOGIT_TYPES[settings.output_type],
-            POSITION,
-            lambda operands, _: operands.logits.shape[-1],
-            PROBABILITY_TOLERANCE,
+            Extent.POSITION,
+            length=lambda given, _: given.logits.shape[-1],
+            tolerance=PROBABILITY_TOLERANCE,
         ),
     ),
     work=replace(ON_LOGITS, threads=Threads.SIMDGROUP_PER_TILE, grain=1 << 18, overwrites=True),
-    probes=tuple(
-        probe
-        for output_type in range(len(LOGIT_TYPES))
-        for probe in (
-            Probe(Rounding(VOCAB, 1, 0, output_type=output_type)),
-            Probe(Rounding(VOCAB, 1, 30, output_type=output_type), EVERY_OPTION),
-            *odd_probes(Rounding(VOCAB, 1, 0, output_type=output_type)),
-            long_probe(Rounding(LONG_VOCAB, 1, 0, output_type=output_type)),
-        )
-    ),
     differentiable=True,
 )
 
@@ -414,13 +231,7 @@ TOP_TWO_MARGIN = Kernel(
     "top_two_margin",
     Scaling,
     inputs=FILTERED,
-    outputs=(Output("margin", mx.float32, POSITION, tolerance=PROBABILITY_TOLERANCE),),
+    outputs=(Output("margin", mx.float32, Extent.POSITION, tolerance=PROBABILITY_TOLERANCE),),
     work=ON_LOGITS,
-    probes=(
-        Probe(Scaling(VOCAB, 1, 0)),
-        Probe(Scaling(VOCAB, 1, 30), EVERY_OPTION),
-        *odd_probes(Scaling(VOCAB, 1, 0)),
-        long_probe(Scaling(LONG_VOCAB, 1, 0)),
-    ),
     differentiable=True,
 )

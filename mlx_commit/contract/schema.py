@@ -8,9 +8,9 @@ kernel may assume that the shapes fit, and that no array is empty or 0-d.
 
 import math
 from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import Structure
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -20,7 +20,6 @@ import mlx.core as mx
 # A kernel's own named tuples. An optional operand that is absent is None.
 Operands: TypeAlias = Any
 Results: TypeAlias = Any
-Sample: TypeAlias = Callable[[], list[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 
@@ -62,23 +61,29 @@ class Threads(Enum):
 
 @dataclass(frozen=True)
 class Operand:
-    """An input. If it is named after a setting, it gives that setting a value for each row.
+    """An input.
 
     Attributes:
         dtype: The usual type. Unless it is `exact`, any float or any integer type may stand in.
-        sample: Gives its values in the kernel's probes, as nested lists.
         in_place: The kernel follows its strides. Other operands are made contiguous.
         length: Gives the size that an entry must have, where other shapes decide it.
+        is_setting: It gives the setting of the same name a value for each row.
     """
 
     name: str
     dtype: mx.Dtype
     extent: Extent
-    sample: Sample
+    _: KW_ONLY
     optional: bool = False
     exact: bool = False
     in_place: bool = False
     length: Callable[[Operands, Any], int] | None = None
+    is_setting: bool = False
+
+
+def setting_by_row(name: str, dtype: mx.Dtype, exact: bool = True) -> Operand:
+    """An array that may stand in for a setting. Each backend sees a row's value as the setting."""
+    return Operand(name, dtype, Extent.RUN, optional=True, exact=exact, is_setting=True)
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,7 @@ class Output:
     name: str
     dtype: mx.Dtype | Callable[[Operands, Any], mx.Dtype]
     extent: Extent
+    _: KW_ONLY
     length: Callable[[Operands, Any], int] | None = None
     tolerance: float = 0
     feeds: str = ""
@@ -128,24 +134,8 @@ class Work:
     staged: tuple[Operand, ...] = ()
 
 
-@dataclass(frozen=True)
-class Probe:
-    """A small call on which a fused kernel must agree with the fallback.
-
-    Attributes:
-        given: The optional operands that it has.
-        samples: Values to use in place of those that the operands declare.
-        strided: The operands that are read in place are views, with their strides reversed.
-    """
-
-    settings: Structure
-    given: Sequence[str] = ()
-    samples: Mapping[str, Sample] = field(default_factory=dict)
-    strided: bool = False
-
-
 class Mismatch(Exception):
-    """A fused kernel gave a wrong answer to a probe."""
+    """A fused kernel gave another answer than it must."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,11 +143,8 @@ class Kernel:
     """A function from operands and a record of settings to outputs.
 
     Attributes:
-        observe: Turns a probe's results into what backends must agree on, where that is not all
-            of them as they are. It may raise `Mismatch`.
-        draws: Each backend draws in its own way, so the fallback is asked only to describe the
-            tokens that the fused kernel drew.
-        describing: Gives the operands with which any backend describes those tokens.
+        records_by_row: The operand that holds a whole record of settings for each row, if any.
+        is_stage: Only a GPU runs it, ahead of another kernel. It has no fallback and no probes.
         backward: Gives the kernel that finds the first operand's gradient, if one suits the call.
             It takes this kernel's operands and further outputs by name, and the `cotangents` of
             the first output, which alone has a derivative.
@@ -168,12 +155,14 @@ class Kernel:
     inputs: tuple[Operand, ...]
     outputs: tuple[Output, ...]
     work: Work
-    probes: tuple[Probe, ...] = ()
-    observe: Callable[[Operands, Results], Results] | None = None
-    draws: bool = False
-    describing: Callable[[Operands, Results], Operands] | None = None
+    records_by_row: str | None = None
+    is_stage: bool = False
     differentiable: bool = False
     backward: Callable[[Operands, Any], "Kernel | None"] = lambda operands, settings: None
+
+    @cached_property
+    def settings_by_row(self) -> list[str]:
+        return [operand.name for operand in self.inputs if operand.is_setting]
 
     def present(self, operands: Operands) -> list[tuple[Operand, Any]]:
         return [pair for pair in zip(self.inputs, operands, strict=True) if pair[1] is not None]

@@ -8,8 +8,7 @@ from mlx.utils import tree_flatten
 
 from mlx_commit import head_logprobs, token_logprobs
 from mlx_commit.benchmark.timing import peak_bytes
-from mlx_commit.contract.gradient import LOGPROBS_GRADIENT
-from mlx_commit.contract.logprobs import TOKEN_LOGPROBS
+from mlx_commit.contract.logprobs import LOGPROBS_GRADIENT, TOKEN_LOGPROBS
 from mlx_commit.ops import chunks
 from mlx_commit.ops.distribution import Distribution
 

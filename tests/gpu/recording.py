@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_commit.backends.gpu.plans import Target, make_plan, stages_of
-from mlx_commit.backends.selfcheck import probes, usual_variant, variant_of
+from mlx_commit.backends.selfcheck import probe_calls, variant_of
 
 
 class Launch(NamedTuple):
@@ -49,7 +49,5 @@ def retyped_probes(kernel, floats, integers):
             return x
         return x.astype(floats if mx.issubdtype(x.dtype, mx.floating) else integers)
 
-    for probe in kernel.probes:
-        alone = dataclasses.replace(kernel, probes=(probe,))
-        ((operands, settings),) = probes(usual_variant(alone))
+    for operands, settings in probe_calls(kernel, [x.dtype for x in kernel.inputs]):
         yield kernel.Operands._make(map(retyped, kernel.inputs, operands)), settings

@@ -7,7 +7,7 @@ import pytest
 
 from mlx_commit.backends import fallback, selfcheck
 from mlx_commit.backends.choice import BACKENDS
-from mlx_commit.backends.selfcheck import probes, variant_of
+from mlx_commit.backends.selfcheck import check_of, probes, variant_of
 from mlx_commit.contract import KERNELS
 from mlx_commit.contract.settings import fields_of
 from tests.gpu.recording import retyped_probes
@@ -19,7 +19,9 @@ each_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 @each_kernel
 def test_every_optional_operand_is_probed_with_and_without(kernel):
     for operand in kernel.inputs:
-        given = {operand.name in probe.given for probe in kernel.probes}
+        given = {
+            operand.name in (*probe.given, *probe.samples) for probe in check_of(kernel).probes
+        }
         assert not operand.optional or given == {True, False}, operand.name
 
 
@@ -68,13 +70,13 @@ def discrete_results(kernel, operands, settings):
     """The tokens that are kept, picked or accepted."""
     results = fallback.launch(kernel, operands, settings)
     if kernel.name == "find_cutoff":
-        return [x.tolist() for x in kernel.observe(operands, results)[:1]]
+        return [x.tolist() for x in check_of(kernel).observe(operands, results)[:1]]
     if kernel.name == "token_probabilities":
         return results[0].dtype == mx.float32 and (results[0] > 0).tolist()
     if kernel.name == "token_logprobs":
         return mx.isfinite(results[0]).tolist()
     if kernel.name == "pick_tokens":
-        return (kernel.observe(operands, results).weights > 1e-5).tolist()
+        return (check_of(kernel).observe(operands, results).weights > 1e-5).tolist()
     return [x.tolist() for x in results if not mx.issubdtype(x.dtype, mx.floating)]
 
 

@@ -4,12 +4,14 @@ import math
 
 import mlx.core as mx
 
+from ...contract.acceptance import ACCEPT_DRAFT, ACCEPT_RANKED, ACCEPT_THRESHOLD
 from ...contract.schema import Operands
 from ...contract.settings import Ranking
 from .by_row import Setting, Settings, and_within, column, varies
 from .edits import FLOAT_MAX
 from .masks import all_of, any_of
 from .policy import is_stop
+from .registry import defines
 
 _BELOW_FLOAT_MAX = FLOAT_MAX * (1 - 2**-23)
 
@@ -29,6 +31,7 @@ def _of_candidates(accepted: mx.array, candidates: mx.array | None, valid: Setti
     return accepted if valid else mx.zeros_like(accepted)
 
 
+@defines(ACCEPT_THRESHOLD)
 def accept_threshold(given: Operands, settings: Settings) -> mx.array:
     scores = given.scores.astype(mx.float32)
     compare = mx.greater if settings.strict else mx.greater_equal
@@ -40,6 +43,7 @@ def accept_threshold(given: Operands, settings: Settings) -> mx.array:
     return _of_candidates(accepted, given.candidates, and_within(True, settings.threshold, 0, 1))
 
 
+@defines(ACCEPT_RANKED)
 def accept_ranked(given: Operands, settings: Settings) -> mx.array:
     scores = given.scores.astype(mx.float32)
     if scores.size == 0:
@@ -70,6 +74,7 @@ def accept_ranked(given: Operands, settings: Settings) -> mx.array:
     return _of_candidates(accepted, given.candidates, valid)
 
 
+@defines(ACCEPT_DRAFT)
 def accept_draft(given: Operands, settings: Settings) -> mx.array:
     token_ids, candidates = given.token_ids, given.candidates
     if candidates is None:

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 
-from ...contract.codegen import ROW_SETTINGS, settings_by_row
 from ...contract.schema import Kernel, Operands
 from ...contract.settings import fields_of
 
@@ -18,9 +17,9 @@ Setting: TypeAlias = Any
 
 def resolved(kernel: Kernel, operands: Operands, settings: Structure) -> Settings:
     """The settings, with the operands that give them a value for each row in their place."""
-    if (records := getattr(operands, ROW_SETTINGS, None)) is not None:
+    if kernel.records_by_row and (records := getattr(operands, kernel.records_by_row)) is not None:
         return _unpacked(kernel.settings, iter(records.T))
-    arrays = {name: getattr(operands, name) for name in settings_by_row(kernel)}
+    arrays = {name: getattr(operands, name) for name in kernel.settings_by_row}
     given = {name: x for name, x in arrays.items() if x is not None}
     if not given:
         return settings

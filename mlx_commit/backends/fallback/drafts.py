@@ -6,11 +6,12 @@ from typing import NamedTuple, Self
 
 import mlx.core as mx
 
-from ...contract.drafts import SETTLE_BLOCKS
+from ...contract.drafts import DRAFT_LENGTHS, SETTLE_BLOCKS, SETTLE_DRAFTS
 from ...contract.schema import Operands, Results
 from .by_row import Settings, per_position
 from .masks import all_of, any_of
 from .policy import is_stop
+from .registry import defines, describes
 from .scores import Softmax, sum_levels, total
 from .softmax import draw, greedy_ids, race_times
 
@@ -99,6 +100,7 @@ def _uniform_and_draw(excess: mx.array, keys: mx.array) -> tuple[mx.array, mx.ar
     return -mx.expm1(-race_times(test_keys, len(excess), 1)), draw(sum_levels(excess), draw_keys)
 
 
+@defines(SETTLE_DRAFTS)
 def settle_drafts(given: Operands, settings: Settings) -> mx.array:
     odds = _Odds.of(given, settings)
     if given.keys is None:
@@ -107,6 +109,7 @@ def settle_drafts(given: Operands, settings: Settings) -> mx.array:
     return odds.settled(mx.where(uniform * q < p, odds.draft_ids, redrawn))
 
 
+@describes(SETTLE_DRAFTS)
 def settle_drafts_with(given: Operands, settings: Settings, chosen: Results) -> mx.array:
     """The chosen tokens where they could have been drawn."""
     odds, ids = _Odds.of(given, settings), chosen.token_ids.reshape(-1, 1)
@@ -116,6 +119,8 @@ def settle_drafts_with(given: Operands, settings: Settings, chosen: Results) -> 
     return odds.settled(None if given.keys is None else mx.where(possible, ids, _IMPOSSIBLE))
 
 
+@describes(SETTLE_BLOCKS)
+@defines(SETTLE_BLOCKS)
 def settle_blocks(
     given: Operands, settings: Settings, chosen: Results | None = None
 ) -> dict[str, mx.array]:
@@ -144,9 +149,7 @@ def settle_blocks(
     return {"token_ids": odds.settled(drawn), "notes": mx.zeros(*notes)}
 
 
-settle_blocks_with = settle_blocks
-
-
+@defines(DRAFT_LENGTHS)
 def draft_lengths(given: Operands, settings: Settings) -> mx.array:
     ids = mx.stop_gradient(given.token_ids)
     drafts = mx.array(-1)

@@ -9,11 +9,13 @@ from ...contract.schema import Operands, Results
 from ...contract.settings import INT32_MAX, Size
 from .by_row import Setting, Settings, and_within, per_position, varies
 from .masks import all_of, any_of, packed, unpacked
+from .registry import defines, describes
 
 FLOAT_MAX = mx.finfo(mx.float32).max
 SMALLEST_NORMAL = 2.0**-126
 
 
+@defines(MARK_TOKENS)
 def mark_tokens(
     given: Operands, settings: Settings, table_ids: mx.array | None = None
 ) -> dict[str, mx.array]:
@@ -62,6 +64,7 @@ def mark_tokens(
     }
 
 
+@describes(MARK_TOKENS)
 def mark_tokens_with(given: Operands, settings: Settings, chosen: Results) -> dict[str, mx.array]:
     return mark_tokens(given, settings, chosen.adjusted_ids)
 

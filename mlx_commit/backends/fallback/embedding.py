@@ -4,14 +4,16 @@ import math
 
 import mlx.core as mx
 
-from ...contract.embedding import PICK_TOKENS
+from ...contract.embedding import PICK_TOKENS, SUM_QUANTIZED_ROWS, SUM_ROWS
 from ...contract.schema import Operands, Results
 from .by_row import Settings
 from .edits import summed_at
 from .masks import all_of, any_of
+from .registry import defines, describes
 from .scores import Softmax, sums_before
 
 
+@defines(PICK_TOKENS)
 def pick_tokens(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
     slots = PICK_TOKENS.layout(given, settings).ids.shape[-1]
@@ -46,6 +48,7 @@ def pick_tokens(given: Operands, settings: Settings) -> dict[str, mx.array]:
     return _with_gradient(row, chosen)
 
 
+@describes(PICK_TOKENS)
 def pick_tokens_with(given: Operands, settings: Settings, chosen: Results) -> dict[str, mx.array]:
     return _with_gradient(Softmax(given, settings), chosen)
 
@@ -72,11 +75,13 @@ def _by_token(given: Operands) -> mx.array:
     return summed_at(mx.where(counted, ids, 0), weights, vocab)
 
 
+@defines(SUM_ROWS)
 def sum_rows(given: Operands, _: Settings) -> mx.array:
     sums: mx.array = _by_token(given).astype(given.table.dtype) @ given.table
     return sums.astype(mx.float32).reshape(*given.counts.shape, -1)
 
 
+@defines(SUM_QUANTIZED_ROWS)
 def sum_quantized_rows(given: Operands, settings: Settings) -> mx.array:
     scales, biases = given.scales.astype(mx.float32), given.biases.astype(mx.float32)
     packing = {"group_size": settings.group_size, "bits": settings.bits}

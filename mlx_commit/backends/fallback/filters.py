@@ -4,10 +4,12 @@ import math
 
 import mlx.core as mx
 
+from ...contract.logits import FIND_CUTOFF
 from ...contract.schema import Operands
 from ...contract.settings import INT32_MAX
 from .by_row import Setting, Settings, and_within, per_position, varies, where_on
 from .edits import SMALLEST_NORMAL, capped
+from .registry import defines
 from .scores import Softmax, min_p_cutoff, sums_before, total
 
 
@@ -35,6 +37,7 @@ def _rank_cutoff(row: Softmax, top_k: Setting, top_p: Setting) -> mx.array:
     return where_on(top_p < 1, nucleus, cutoff)
 
 
+@defines(FIND_CUTOFF)
 def find_cutoff(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings, applies_min_p=False)
     top_k, top_p, min_p = (

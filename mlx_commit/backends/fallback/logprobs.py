@@ -4,10 +4,12 @@ import math
 
 import mlx.core as mx
 
-from ...contract.logprobs import TOKEN_LOGPROBS
+from ...contract.logprobs import LOGPROBS_GRADIENT, TOKEN_LOGPROBS, TOP_TOKENS
+from ...contract.sampling import SAMPLE_TOKENS
 from ...contract.schema import Operands, Results
 from ...contract.settings import Scaling
 from .by_row import Settings
+from .registry import defines, describes
 from .scores import FAN_IN, Softmax, in_blocks, total
 from .softmax import greedy_ids, sampled_ids
 
@@ -34,6 +36,7 @@ def _logprobs(
     return mx.where(mx.equal(ids, greedy), -mx.log1p(rivals), logprobs), rivals
 
 
+@defines(TOP_TOKENS)
 def top_tokens(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
     return {name: row.by_position(x) for name, x in _leaders(row, settings.count).items()}
@@ -59,11 +62,13 @@ def _leaders(row: Softmax, count: int) -> dict[str, mx.array]:
     }
 
 
+@defines(SAMPLE_TOKENS)
 def sample_tokens(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
     return _reported(given, settings, row, sampled_ids(row, greedy_ids(row), given.keys))
 
 
+@describes(SAMPLE_TOKENS)
 def sample_tokens_with(given: Operands, settings: Settings, chosen: Results) -> dict[str, mx.array]:
     """The chosen tokens where they could have been drawn, and else the greedy ones."""
     row, ids = Softmax(given, settings), chosen.sampled_ids.reshape(-1, 1)
@@ -88,6 +93,7 @@ def _reported(
     }
 
 
+@defines(TOKEN_LOGPROBS)
 def token_logprobs(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
     ids = mx.stop_gradient(given.token_ids).astype(mx.int64).reshape(len(row.logits), -1)
@@ -106,6 +112,7 @@ def token_logprobs(given: Operands, settings: Settings) -> dict[str, mx.array]:
     }
 
 
+@defines(LOGPROBS_GRADIENT)
 def logprobs_gradient(given: Operands, settings: Settings) -> mx.array:
     """It finds the peak and the rivals again, so that its own derivatives take them in."""
     forward = TOKEN_LOGPROBS.Operands(token_ids=given.token_ids, ignore_index=given.ignore_index)

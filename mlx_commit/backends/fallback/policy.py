@@ -5,11 +5,20 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 
-from ...contract.policy import SELECT_LENGTHS
+from ...contract.policy import (
+    BOUNDED_LENGTHS,
+    COMMIT_CONFIDENCE,
+    COMMIT_REASONS,
+    COMMIT_STEP,
+    PREFIX_LENGTHS,
+    SELECT_LENGTHS,
+    STOP_LENGTHS,
+)
 from ...contract.schema import Operands
 from ...contract.settings import Confidence, Reason, fields_of
 from .by_row import Setting, Settings, column, varies, where_on
 from .masks import all_of, any_of
+from .registry import defines
 
 _NARROW_TYPES = mx.int8, mx.uint8, mx.int16, mx.uint16
 
@@ -38,6 +47,7 @@ def _fused(settings: Settings, confidence: mx.array, entropy: mx.array) -> mx.ar
     return mx.clip(mx.power(mx.sigmoid(log_odds), settings.power), floor, ceiling)
 
 
+@defines(COMMIT_CONFIDENCE)
 def commit_confidence(given: Operands, settings: Settings) -> mx.array:
     p, entropy = given.confidence.astype(mx.float32), given.entropy.astype(mx.float32)
     if not settings.keep_nan:
@@ -88,14 +98,17 @@ def _capped(lengths: mx.array, remaining: mx.array | None) -> mx.array:
     return lengths if remaining is None else mx.minimum(lengths, mx.maximum(remaining, 0))
 
 
+@defines(PREFIX_LENGTHS)
 def prefix_lengths(given: Operands, settings: Settings) -> mx.array:
     return _affordable(given.failure_rate, given.valid_mask, settings.failure_budget)
 
 
+@defines(STOP_LENGTHS)
 def stop_lengths(given: Operands, _: Settings) -> mx.array:
     return _through_first_stop(given.token_ids, given.lengths, given.stop_ids, given.positions)
 
 
+@defines(BOUNDED_LENGTHS)
 def bounded_lengths(given: Operands, settings: Settings) -> mx.array:
     lengths = _capped(prefix_lengths(given, settings), given.remaining)
     return _through_first_stop(given.token_ids, lengths, given.stop_ids, given.positions)
@@ -113,6 +126,7 @@ def _progress(given: Operands, budget: Setting) -> mx.array:
     return fall.sum(axis=1) / mx.maximum(counted.sum(axis=1), 1)
 
 
+@defines(SELECT_LENGTHS)
 def select_lengths(given: Operands, settings: Settings) -> dict[str, mx.array]:
     def prefix(token_ids: mx.array, failure_rate: mx.array, budget: Setting) -> mx.array:
         lengths = _capped(_affordable(failure_rate, given.valid_mask, budget), given.remaining)
@@ -170,10 +184,12 @@ def _reasons(
     return mx.where(lengths > 0, reasons, Reason.NO_COMMIT.value)
 
 
+@defines(COMMIT_REASONS)
 def commit_reasons(given: Operands, _: Settings) -> mx.array:
     return _reasons(given.lengths, given.jump_rows, given.token_ids, given.stop_ids)
 
 
+@defines(COMMIT_STEP)
 def commit_step(given: Operands, settings: Settings) -> dict[str, mx.array]:
     statistics = given.sampled_confidence, given.greedy_confidence, given.entropy
     usable = ~any_of(*map(mx.isnan, statistics))

@@ -4,10 +4,13 @@ import math
 
 import mlx.core as mx
 
-from ...contract.schema import Operands
+from ...contract.capping import CAP_LOGITS
+from ...contract.logits import TOKEN_PROBABILITIES, TOKEN_STATS, TOP_TWO_MARGIN
+from ...contract.schema import Operands, Results
 from ...contract.settings import LOGIT_TYPES
 from .by_row import Settings, varies
 from .edits import capped
+from .registry import defines, describes
 from .scores import FAN_IN, Softmax, in_blocks, total
 
 
@@ -59,6 +62,7 @@ def sampled_ids(
     return mx.where(draws, draw(row.levels, keys, first_position), greedy)
 
 
+@defines(TOKEN_STATS)
 def token_stats(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
     positions, vocab = row.logits.shape
@@ -84,6 +88,14 @@ def token_stats(given: Operands, settings: Settings) -> dict[str, mx.array]:
     return {name: x.reshape(row.shape) for name, x in outputs.items()}
 
 
+@describes(TOKEN_STATS)
+def token_stats_with(given: Operands, settings: Settings, chosen: Results) -> dict[str, mx.array]:
+    if given.keys is not None and given.token_ids is None:
+        given = given._replace(token_ids=chosen.sampled_ids)
+    return token_stats(given, settings)
+
+
+@defines(TOKEN_PROBABILITIES)
 def token_probabilities(given: Operands, settings: Settings) -> mx.array:
     dtype = LOGIT_TYPES[settings.output_type]
     row = Softmax(given, settings)
@@ -95,6 +107,7 @@ def token_probabilities(given: Operands, settings: Settings) -> mx.array:
     return row.by_position((weights / row.if_usable(total(weights))).astype(dtype))
 
 
+@defines(TOP_TWO_MARGIN)
 def top_two_margin(given: Operands, settings: Settings) -> mx.array:
     row = Softmax(given, settings)
     greedy = greedy_ids(row)
@@ -109,5 +122,6 @@ def top_two_margin(given: Operands, settings: Settings) -> mx.array:
     return ((best - second) / row.mass).reshape(row.shape)
 
 
+@defines(CAP_LOGITS)
 def cap_logits(given: Operands, settings: Settings) -> mx.array:
     return capped(given.logits.astype(mx.float32), settings.softcap)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from ...contract.codegen import ROW_SETTINGS, gpu_records, settings_by_row
+from ...contract.codegen import gpu_records
 from ...contract.schema import Extent, Kernel, Operand, Output
 
 KERNEL_FOLDER = Path(__file__).resolve().parents[2] / "kernels"
@@ -63,7 +63,7 @@ def kernel_source(kernel: Kernel, prelude: str) -> tuple[str, str]:
 def _opening(kernel: Kernel, names_used: set[str]) -> Iterator[str]:
     """An unused variable would draw a warning, so each comes only if the body names it."""
     if "settings" in names_used:
-        names_used |= {ROW_SETTINGS, *settings_by_row(kernel)}
+        names_used |= {*kernel.settings_by_row, kernel.records_by_row or ""}
     arrays: list[Operand | Output] = [*bound_inputs(kernel), *kernel.outputs]
     for slot, array in enumerate(arrays):
         binding = f"mc::binding(launch_words, {slot})"
@@ -74,10 +74,10 @@ def _opening(kernel: Kernel, names_used: set[str]) -> Iterator[str]:
 
     if "settings" in names_used:
         words = "settings_words"
-        if ROW_SETTINGS in kernel.Operands._fields:
-            words = f"{ROW_SETTINGS}.given ? {ROW_SETTINGS}.values : {words}"
+        if records := kernel.records_by_row:
+            words = f"{records}.given ? {records}.values : {words}"
         yield f"auto settings = mc::read_record<mc::{kernel.settings.__name__}>({words});"
-        for name in settings_by_row(kernel):
+        for name in kernel.settings_by_row:
             yield f"settings.{name} = mc::by_row({name}, settings.{name});"
 
 

@@ -2,11 +2,9 @@
 
 import math
 import random
-from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
-from .settings import INT32_MAX, Size
+from ..contract.settings import INT32_MAX, Size
 
 ROWS = 8
 CANVAS = 300  # more than a threadgroup
@@ -16,8 +14,7 @@ LONGEST_VOCAB = 257 * 1024 + 6  # more tiles than a threadgroup has threads
 STOPS = [5, 3]
 
 
-@cache
-def canvas() -> SimpleNamespace:
+def _canvas() -> dict[str, Any]:
     """Rows that commit everything, run out of budget, stop, meet a NaN or a hole, jump for
     stagnation, wait because they progress, jump for pondering, and are inactive."""
     rng = random.Random(0)
@@ -39,32 +36,33 @@ def canvas() -> SimpleNamespace:
     sampled[2][CANVAS // 3], greedy[6][1] = STOPS
     scores = [[rng.randrange(1, 64) / 64 for _ in range(CANVAS)] for _ in range(ROWS)]
     scores[1][0], scores[2], scores[3] = math.nan, [0.25] * CANVAS, [math.nan] * CANVAS
-    return SimpleNamespace(
-        sampled_ids=sampled,
-        greedy_ids=greedy,
-        draft_ids=[
+    return {
+        "sampled_ids": sampled,
+        "greedy_ids": greedy,
+        "draft_ids": [
             [-1 if i == 1 + row**2 else x for i, x in enumerate(sampled[row])]
             for row in range(ROWS)
         ],
-        normal_failure=normal,
-        jump_failure=jump,
-        previous_failure=[[0.0 if row == 4 else 1.0] * CANVAS for row in range(ROWS)],
-        sampled_confidence=complement(normal),
-        greedy_confidence=complement(jump),
-        entropy=[[0.0 if math.isnan(rate) else 3 * rate for rate in row] for row in normal],
-        valid=[[(row, i) != (0, CANVAS - 2) for i in range(CANVAS)] for row in range(ROWS)],
-        scores=scores,
-        candidates=[[row < 7 and rng.random() < 0.8 for _ in range(CANVAS)] for row in range(ROWS)],
-        stops_by_row=[[STOPS[0], sampled[row][2 * row]] for row in range(ROWS)],
-    )
+        "normal_failure": normal,
+        "jump_failure": jump,
+        "previous_failure": [[0.0 if row == 4 else 1.0] * CANVAS for row in range(ROWS)],
+        "sampled_confidence": complement(normal),
+        "greedy_confidence": complement(jump),
+        "entropy": [[0.0 if math.isnan(rate) else 3 * rate for rate in row] for row in normal],
+        "valid_mask": [[(row, i) != (0, CANVAS - 2) for i in range(CANVAS)] for row in range(ROWS)],
+        "scores": scores,
+        "candidates": [
+            [row < 7 and rng.random() < 0.8 for _ in range(CANVAS)] for row in range(ROWS)
+        ],
+        "stops_by_row": [[STOPS[0], sampled[row][2 * row]] for row in range(ROWS)],
+    }
 
 
 def with_holes(rows: list[list[Any]], hole: Any, column: int) -> list[list[Any]]:
     return [[*row[:column], hole, *row[column + 1 :]] for row in rows]
 
 
-@cache
-def vocabulary() -> SimpleNamespace:
+def _vocabulary() -> dict[str, Any]:
     """Rows with a few likely tokens all over the vocabulary, one with a tie and one with a NaN.
 
     In each, one likely token is suppressed and another not allowed. The first is adjusted too, as
@@ -81,24 +79,26 @@ def vocabulary() -> SimpleNamespace:
     logits[5][VOCAB // 2] = math.nan
     adjusted = [sorted([*tokens[2:5], tokens[3] ^ 1, VOCAB + 2]) for tokens in likely]
     adjusted[-2] = []
-    return SimpleNamespace(
-        logits=logits,
-        likely=likely,
-        suppressed=[token_mask(tokens[2:3]) for tokens in likely],
+    return {
+        "logits": logits,
+        "likely": likely,
+        "suppressed": [token_mask(tokens[2:3]) for tokens in likely],
         # A word short, which bars the last tokens.
-        allowed=[[word ^ 0xFFFFFFFF for word in token_mask(tokens[7:8])[:-1]] for tokens in likely],
-        adjusted=[token_mask(tokens) for tokens in adjusted],
-        adjusted_ids=[tokens or [INT32_MAX] * 5 for tokens in adjusted],
-        adjustments=[[0.5, 1.25, 0, -1, 1, 0.25, 0, 0.875, 1.5, 0.25, 1.125, 0.5, 99, 1, 0]] * ROWS,
-        keys=[[rng.getrandbits(32), row] for row in range(ROWS // 2)],
-    )
+        "allowed": [
+            [word ^ 0xFFFFFFFF for word in token_mask(tokens[7:8])[:-1]] for tokens in likely
+        ],
+        "adjusted": [token_mask(tokens) for tokens in adjusted],
+        "adjusted_ids": [tokens or [INT32_MAX] * 5 for tokens in adjusted],
+        "adjustments": [[0.5, 1.25, 0, -1, 1, 0.25, 0, 0.875, 1.5, 0.25, 1.125, 0.5, 99, 1, 0]]
+        * ROWS,
+        "keys": [[rng.getrandbits(32), row] for row in range(ROWS // 2)],
+    }
 
 
-@cache
-def odd_rows() -> list[Any]:
+def _odd_rows() -> list[Any]:
     """Rows with no token, with +inf, all below 0, and past a softcap, under three leading axes."""
-    rows = [list(row) for row in vocabulary().logits]
-    likely = vocabulary().likely
+    rows = [list(row) for row in VOCABULARY["logits"]]
+    likely = LIKELY
     rows[0] = [-math.inf] * VOCAB
     rows[1][likely[1][9]] = math.inf
     rows[2] = [logit - 20 for logit in rows[2]]
@@ -108,20 +108,6 @@ def odd_rows() -> list[Any]:
 
 EARLY_TOKENS = (5, 6, 1500, 9000, 20000, 31000)
 LATE_TOKENS = (*range(32770, 33700, 115), LONG_VOCAB - 3, LONG_VOCAB - 1)
-
-
-@cache
-def long_rows() -> list[Any]:
-    """The best two tokens lie past the first 32 tiles. In the second row, all likely ones do."""
-    first = _long_row(LONG_VOCAB, EARLY_TOKENS + LATE_TOKENS, {33000: 9.5, LONG_VOCAB - 1: 9.25})
-    second = _long_row(LONG_VOCAB, LATE_TOKENS, {33000: 9.25, LONG_VOCAB - 1: 9.5})
-    return [[[first], [second]]]
-
-
-@cache
-def longest_row() -> list[Any]:
-    """The best two tokens lie past the first 256 tiles."""
-    return [_long_row(LONGEST_VOCAB, EARLY_TOKENS, {262200: 9.5, LONGEST_VOCAB - 1: 9.25})]
 
 
 def _long_row(vocab: int, likely: tuple[int, ...], best: dict[int, float]) -> list[float]:
@@ -153,3 +139,17 @@ def token_mask(tokens: list[int], vocab: int = VOCAB) -> list[int]:
     for token in tokens:
         words[token // Size.MASK_WORD] |= 1 << token % Size.MASK_WORD
     return words
+
+
+CANVASES, VOCABULARY = _canvas(), _vocabulary()
+LIKELY: list[list[int]] = VOCABULARY["likely"]
+ODD_ROWS = _odd_rows()
+# The best two tokens lie past the first 32 tiles. In the second row, all likely ones do.
+LONG_ROWS = [
+    [
+        [_long_row(LONG_VOCAB, EARLY_TOKENS + LATE_TOKENS, {33000: 9.5, LONG_VOCAB - 1: 9.25})],
+        [_long_row(LONG_VOCAB, LATE_TOKENS, {33000: 9.25, LONG_VOCAB - 1: 9.5})],
+    ]
+]
+# The best two tokens lie past the first 256 tiles.
+LONGEST_ROW = [_long_row(LONGEST_VOCAB, EARLY_TOKENS, {262200: 9.5, LONGEST_VOCAB - 1: 9.25})]
