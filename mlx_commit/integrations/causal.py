@@ -33,7 +33,7 @@ from mlx_commit.integrations.hub import (
     with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run
-from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel
+from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, suppressed
 from mlx_commit.integrations.weights import without_strays
 
 
@@ -45,8 +45,7 @@ class CachedModel:
     def __init__(
         self, module: Any, suppress_ids: Sequence[int] = (), vocab_size: int | None = None
     ) -> None:
-        self.module, self.vocab_size = module, vocab_size
-        self._suppressed = mx.array(list(suppress_ids), mx.int32)
+        self.module, self.vocab_size, self._suppress_ids = module, vocab_size, suppress_ids
         self._cache = make_prompt_cache(module)
         self._cached: Sequence[int] | None = ()
         windows = (getattr(layer, "max_size", None) for layer in _layers(self._cache))
@@ -75,9 +74,7 @@ class CachedModel:
             inputs = mx.array(list(token_ids[end:]))
         logits: mx.array = self.module(inputs[None], cache=self._cache)
         self._cached = token_ids if isinstance(token_ids, TokenView) else tuple(token_ids)
-        if self._suppressed.size:
-            logits[..., self._suppressed] = -mx.inf
-        return logits[0]
+        return suppressed(logits[0], self._suppress_ids)
 
     def _rewind(self, token_ids: Sequence[int], end: int) -> int:
         """Drop what the cache does not share with `token_ids[:end]`, and say how much is left."""

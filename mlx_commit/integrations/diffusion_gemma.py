@@ -46,7 +46,7 @@ from mlx_commit.integrations.hub import (
     with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
-from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel
+from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, suppressed
 from mlx_commit.integrations.thoughts import AnswerStream, without_thoughts
 from mlx_commit.integrations.weights import without_strays
 
@@ -60,8 +60,10 @@ class _Denoiser:
 
     reads_views = True
 
-    def __init__(self, module: Any, self_conditioning: SelfConditioning = "exact") -> None:
-        self.module = module
+    def __init__(
+        self, module: Any, self_conditioning: SelfConditioning, suppress_ids: Sequence[int]
+    ) -> None:
+        self.module, self._suppress_ids = module, suppress_ids
         self.encoder_passes = 0
         self._resolution = _resolution(self_conditioning)
         self._caches: dict[int, Any] = {}
@@ -104,8 +106,13 @@ class _Denoiser:
 class DiffusionGemmaBlocks(_Denoiser):
     """DiffusionGemma as a `BlockModel`, for one decode. Its logits come without their softcap."""
 
-    def __init__(self, module: Any, self_conditioning: SelfConditioning = "exact") -> None:
-        super().__init__(module, self_conditioning)
+    def __init__(
+        self,
+        module: Any,
+        self_conditioning: SelfConditioning = "exact",
+        suppress_ids: Sequence[int] = (),
+    ) -> None:
+        super().__init__(module, self_conditioning, suppress_ids)
         self._signals: dict[int, mx.array] = {}
 
     def forget_row(self, row: int) -> None:
@@ -122,7 +129,7 @@ class DiffusionGemmaBlocks(_Denoiser):
         self._signals = signals
         # Left lazy, a signal would keep these logits in memory beside the next step's.
         mx.async_eval(signals)
-        return join_rows(outputs)
+        return suppressed(join_rows(outputs), self._suppress_ids)
 
 
 class DiffusionGemmaCanvas(_Denoiser):
@@ -137,8 +144,9 @@ class DiffusionGemmaCanvas(_Denoiser):
         module: Any,
         temperature: float = _FIRST_TEMPERATURE,
         self_conditioning: SelfConditioning = "exact",
+        suppress_ids: Sequence[int] = (),
     ) -> None:
-        super().__init__(module, self_conditioning)
+        super().__init__(module, self_conditioning, suppress_ids)
         self.temperature = temperature
 
     def __call__(
@@ -155,7 +163,7 @@ class DiffusionGemmaCanvas(_Denoiser):
             ]
         )
         logits = _softcapped(raw, self.module.final_logit_softcapping)
-        return logits, self._signal(raw, self.temperature)
+        return suppressed(logits, self._suppress_ids), self._signal(raw, self.temperature)
 
 
 @mx.compile
@@ -176,11 +184,13 @@ class DiffusionLM(TextModel):
 
     def model(self) -> DiffusionGemmaCanvas:
         """The model for `decode_canvas`."""
-        return DiffusionGemmaCanvas(self.module, self_conditioning=self.self_conditioning)
+        return DiffusionGemmaCanvas(
+            self.module, _FIRST_TEMPERATURE, self.self_conditioning, self.suppress_ids
+        )
 
     def block_model(self) -> DiffusionGemmaBlocks:
         """The model for `decode_blocks`."""
-        return DiffusionGemmaBlocks(self.module, self.self_conditioning)
+        return DiffusionGemmaBlocks(self.module, self.self_conditioning, self.suppress_ids)
 
     def canvas(self, width: int | None = None) -> Canvas:
         """A rolling canvas as wide as the model's blocks, or a narrower one."""
@@ -230,10 +240,6 @@ class DiffusionLM(TextModel):
         model: BlockModel | None = None,
     ) -> BatchDecoding:
         """`decode_blocks` as the model was trained. `model` stands in for `self.block_model()`."""
-        if isinstance(sampling, Sequence):
-            sampling = [self.suppressing(each) for each in sampling]
-        else:
-            sampling = self.suppressing(sampling)
         return decode_blocks(
             model or self.block_model(),
             prompts,
@@ -253,7 +259,7 @@ class DiffusionLM(TextModel):
         """Without a `model`, the greedy mode fixes the surest position of a block in each pass."""
         mode = self.mode_for(request)
         prompt, stopping, continues = self._prepare(request)
-        commit, sampling, width = request.commit, self.suppressing(request.sampling), request.width
+        commit, sampling, width = request.commit, request.sampling, request.width
         if mode == "blocks":
             model = model or self.block_model()
             decoding = self.decode_blocks(

@@ -32,7 +32,7 @@ from mlx_commit.integrations.hub import (
     with_generation_settings,
 )
 from mlx_commit.integrations.request import Mode, Request, Run
-from mlx_commit.integrations.text import TextModel
+from mlx_commit.integrations.text import TextModel, suppressed
 
 MASK = "[MASK]"
 
@@ -62,7 +62,12 @@ class MaskedLM(TextModel):
         return tuple(sorted(set(range(self.vocab_size)) - words | special))
 
     def model(self) -> MaskedModel:
-        return lambda token_ids, positions: self.module(mx.array(token_ids), mx.array(positions))
+        suppress_ids = self.suppress_ids
+
+        def predict(token_ids: TokenIds, positions: tuple[int, ...]) -> mx.array:
+            return suppressed(self.module(mx.array(token_ids), mx.array(positions)), suppress_ids)
+
+        return predict
 
     def encode_holes(self, text: str) -> TokenIds:
         """The tokens of a text that has at least one hole and fits the model."""
@@ -91,7 +96,7 @@ class MaskedLM(TextModel):
         model: MaskedModel | None = None,
     ) -> Decoding:
         """`decode_masks` on a text. `model` stands in for `self.model()`, to wrap or record it."""
-        suppress_ids = (*self.special_ids, *self.suppress_ids, *sampling.suppress_ids)
+        suppress_ids = (*self.special_ids, *sampling.suppress_ids)
         return decode_masks(
             model or self.model(),
             self.encode_holes(text),

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import mlx.core as mx
 from jinja2 import TemplateError
 
-from mlx_commit.decoding import Sampling, Stopping, TokenIds
-from mlx_commit.decoding.checks import checked_ids, require_type
+from mlx_commit.decoding import Stopping, TokenIds
+from mlx_commit.decoding.checks import checked_ids
 from mlx_commit.decoding.settings import MaxRepeats
 from mlx_commit.integrations.detokenizer import TextStream, decode_text
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
@@ -51,7 +52,7 @@ class TextModel:
 
     @property
     def suppress_ids(self) -> TokenIds:
-        """The tokens that the model's generation config bans."""
+        """The tokens that the model's generation config bans. Its logits for them are `-inf`."""
         named = checked_ids("suppress_tokens", self.config.get("suppress_tokens") or ())
         return tuple(token for token in named if token < self.vocab_size)
 
@@ -121,11 +122,6 @@ class TextModel:
         digits, text = digit_ids(self.tokenizer), functools.partial(decode_text, self.tokenizer)
         return Stopping(max_tokens, self.stop_token_ids, max_repeats, digits, text)
 
-    def suppressing(self, sampling: Sampling) -> Sampling:
-        """`sampling`, which also bans the model's `suppress_ids`."""
-        banned = {*self.suppress_ids, *require_type("sampling", sampling, Sampling).suppress_ids}
-        return dataclasses.replace(sampling, suppress_ids=tuple(sorted(banned)))
-
     def mode_for(self, request: Request) -> Mode:
         """The request's mode, or else the one that suits it. Raises if the model lacks it."""
         raise NotImplementedError
@@ -168,6 +164,13 @@ class TextModel:
 
     def _setting(self, key: str) -> Any:
         return self.config.get(key, (self.config.get("text_config") or {}).get(key))
+
+
+def suppressed(logits: mx.array, token_ids: Sequence[int]) -> mx.array:
+    """Set the logits of these tokens to `-inf`, which holds under a softcap too."""
+    if token_ids:
+        logits[..., mx.array(list(token_ids))] = -mx.inf
+    return logits
 
 
 def digit_ids(tokenizer: Any) -> frozenset[int]:

@@ -4,6 +4,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
+from mlx_commit.decoding import Sampling, Stopping, decode_blocks, decode_canvas, decode_masks
 from mlx_commit.evaluation.checkpoint import read_headers
 from mlx_commit.integrations import hub
 from mlx_commit.integrations.causal import load_causal
@@ -152,3 +153,21 @@ def test_an_index_may_name_more_than_the_model(tmp_path, extra):
     mx.save_safetensors(str(tmp_path / extra), {"extra": mx.ones(2)})
     assert mx.array_equal(logits_of(tmp_path), expected)
     assert "extra" in {header.name for header in read_headers(tmp_path)}
+
+
+@pytest.mark.parametrize("save", [save_bert, save_diffusion_gemma])
+def test_a_bare_model_honours_suppress_tokens(tmp_path, save):
+    save(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7]}))
+    lm, stopping = load_language_model(tmp_path), Stopping(2)
+    sampling = Sampling(logit_bias={7: 1000, 8: 500})
+    if save is save_bert:
+        decodings = [
+            decode_masks(lm.model(), (5, *[lm.mask_id] * 2), lm.mask_id, sampling=sampling)
+        ]
+    else:
+        decodings = [
+            decode_canvas(lm.model(), [(5,)], lm.canvas(), stopping, sampling=sampling),
+            decode_blocks(lm.block_model(), [(5,)], lm.blocks(), stopping, sampling=sampling),
+        ]
+    assert {tuple(each.finish().result.token_ids) for each in decodings} == {(8, 8)}
