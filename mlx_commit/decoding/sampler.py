@@ -134,7 +134,11 @@ class BatchSampler:
         check_logits(target_logits, rows, count)
         if not rows:
             return verify_drafts(target_logits, draft_ids, temperature=0)
-        options = self._options_after(draft_ids, count, self._vocab_of(target_logits))
+        # The masks must reach every token that the drafter could draw.
+        vocab = max((self._vocab_of(target_logits), *getattr(draft_logits, "shape", ())[-1:]))
+        options = self._options_after(draft_ids, count, vocab)
+        if not isinstance(max_length, mx.array | None):
+            max_length = mx.full(rows, min(integer("verify", "max_length", max_length, 0), count))
         ends: dict[str, Any] = {"stop_token_ids": stop_token_ids, "max_length": max_length}
         if draft_logits is None:
             drawn = sample_tokens(target_logits.flatten(0, 1), **_by_position(options, count))

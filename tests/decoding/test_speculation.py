@@ -275,3 +275,25 @@ def test_the_launches_do_not_grow_with_the_batch(backend):
         return list(backend.launches)
 
     assert launches(1) == launches(8)
+
+
+def test_a_grammar_leaves_the_other_rows_a_larger_drafters_tokens():
+    def lengths(*neighbours):
+        sampler = BatchSampler()
+        for sampling in *seeded(Sampling(1.0), 40), *neighbours:
+            sampler.add(sampling)
+        rows = len(sampler.rows)
+        target, drafter = mx.zeros((rows, 2, VOCAB)), mx.zeros((rows, 1, 100))
+        target[..., 0] = 3
+        return sampler.verify(target, mx.ones((rows, 1), mx.int32), drafter).lengths.tolist()[:40]
+
+    assert lengths(Sampling(grammar=digits("[0-9]+"))) == lengths() == [2] * 40
+
+
+@pytest.mark.parametrize("draft_logits", [None, mx.zeros((1, 2, VOCAB))])
+@pytest.mark.parametrize(("max_length", "length"), [(0, 0), (2, 2), (2**40, 3)])
+def test_verify_keeps_to_max_length(draft_logits, max_length, length):
+    sampler, drafts = BatchSampler(), mx.zeros((1, 2), mx.int32)
+    sampler.add()
+    verified = sampler.verify(mx.zeros((1, 3, VOCAB)), drafts, draft_logits, max_length=max_length)
+    assert verified.lengths.tolist() == [length]
