@@ -13,17 +13,17 @@ struct Confidence { float floor; float ceiling; float entropy_weight; float powe
 struct Selection { float failure_budget; float jump_budget; float min_progress; int stagnation_threshold; int max_ponder_steps; int progress_resets; };
 struct Policy { Confidence confidence; Selection selection; };
 struct Edits { int vocab; float repetition_penalty; float presence_penalty; float frequency_penalty; };
-struct Scaling { int vocab; float temperature; float softcap; float min_p; };
 struct Filters { int vocab; float temperature; float softcap; float min_p; int top_k; float top_p; };
 struct Drawing { int vocab; float temperature; float softcap; float min_p; int first_position; };
 struct Rounding { int vocab; float temperature; float softcap; float min_p; int output_type; };
+struct Scaling { int vocab; float temperature; float softcap; float min_p; };
 struct Leaders { int vocab; float temperature; float softcap; float min_p; int count; };
 struct Reporting { int vocab; float temperature; float softcap; float min_p; int count; int processed; };
 struct Picking { int vocab; float temperature; float softcap; float min_p; int resolution; };
+struct Packing { int bits; int group_size; };
 struct Redrawing { int vocab; float temperature; float softcap; float min_p; int attempts; int draft_vocab; float draft_temperature; };
 struct Trimming { int max_length; };
 struct Cap { float softcap; };
-struct Packing { int bits; int group_size; };
 struct Acceptance { int ranking; int ascending; int strict; int at_least_one; float threshold; float factor; int count; };
 
 struct CommitConfidenceCall : Task {

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from .choice import BACKENDS, choose
 from .gpu import GpuBackend
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
-def traced(function: Function) -> Function:
+def traced(function: Decorated) -> Decorated:
     """Run `function` under ``mx.compile`` on a GPU backend, with a trace for each backend.
 
     It must be pure, with its random keys among its arguments. A Python number among them selects a

@@ -6,16 +6,16 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..contract.logits import Scaling
 from ..contract.schema import Extent, Kernel, Operands, Results, Shape
-from ..contract.settings import Scaling
 from . import fallback
 
 # Runs a kernel with the settings of the call that is being transformed.
-Launch = Callable[[Kernel, Operands], Results]
+Relaunch = Callable[[Kernel, Operands], Results]
 
 
 def vmap(
-    launch: Launch, kernel: Kernel, operands: Operands, axes: Sequence[int | None]
+    launch: Relaunch, kernel: Kernel, operands: Operands, axes: Sequence[int | None]
 ) -> list[mx.array]:
     """Fold the mapped axis into the batch, so that it stays one launch. It comes back as axis 0."""
     mapped = {
@@ -40,7 +40,7 @@ def vmap(
 
 
 def vjp(
-    launch: Launch,
+    launch: Relaunch,
     kernel: Kernel,
     settings: Structure,
     operands: Operands,
@@ -67,7 +67,7 @@ def vjp(
 
 
 def jvp(
-    launch: Launch,
+    launch: Relaunch,
     kernel: Kernel,
     settings: Structure,
     operands: Operands,

@@ -110,15 +110,15 @@ def of_ops(
         times,
     ]
     if sizes := rows[0].threadgroup_seconds:
-        by_size = [
-            [row.label, *map(_time, seconds.values()), min(seconds, key=seconds.__getitem__)]
-            for row in rows
-            for seconds in [row.threadgroup_seconds]
-        ]
+        by_size = [[row.label, *_times_and_best(row.threadgroup_seconds)] for row in rows]
         blocks.append(Grid(["threads per group", *map(str, sizes), "best"], by_size))
     if skipped:
         blocks.append(f"Out of time, which a larger --seconds gives: {'; '.join(skipped)}")
     return Findings({"floors": floors, "results": results, "skipped": skipped}, blocks)
+
+
+def _times_and_best(seconds: Mapping[int, float]) -> list[object]:
+    return [*map(_time, seconds.values()), min(seconds, key=lambda size: seconds[size])]
 
 
 def of_model(

@@ -25,7 +25,7 @@ _COMMANDS = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
+class _OneLineParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse takes a text such as "-[MASK]" for a flag, and then misses the text.
         if message.endswith(("required: text", "--prompt/-p is required", "required: audio")):
@@ -35,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
-    parser = _Parser(prog=_PROGRAM, description=__doc__)
+    parser = _OneLineParser(prog=_PROGRAM, description=__doc__)
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in names:

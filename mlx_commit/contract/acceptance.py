@@ -4,13 +4,27 @@ A row whose own threshold, factor or count is out of range accepts nothing.
 """
 
 import math
+from ctypes import Structure, c_float, c_int32
 from dataclasses import replace
 
 import mlx.core as mx
 
+from .constants import GpuSize
 from .policy import LIGHT_ROWS, STOP_IDS, TOKEN_IDS
 from .schema import Extent, Kernel, Operand, Output, Threads, setting_by_row
-from .settings import Acceptance, GpuSize
+
+
+class Acceptance(Structure):
+    _fields_ = (
+        ("ranking", c_int32),
+        ("ascending", c_int32),
+        ("strict", c_int32),
+        ("at_least_one", c_int32),
+        ("threshold", c_float),  # from 0 to 1, except that an entropy bound has no maximum
+        ("factor", c_float),
+        ("count", c_int32),  # top k, or the cap on a draft
+    )
+
 
 _SCORES = Operand("scores", mx.float32, Extent.POSITION)
 _CANDIDATES = Operand("candidates", mx.bool_, Extent.POSITION, optional=True)

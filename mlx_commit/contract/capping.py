@@ -1,9 +1,15 @@
 """A softcap by itself, for a host that wants the capped logits."""
 
+from ctypes import Structure, c_float
+
 import mlx.core as mx
 
 from .schema import Extent, Kernel, Operand, Output, Threads, Unit, Work
-from .settings import Cap
+
+
+class Cap(Structure):
+    _fields_ = (("softcap", c_float),)
+
 
 CAP_LOGITS = Kernel(
     "cap_logits",

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from ctypes import Structure, c_float, c_int32
 from enum import IntEnum
 
-from . import KERNELS, settings
-from .schema import Kernel
-from .settings import GpuSize, Ranking, Reason, Size, fields_of
+from . import KERNELS
+from .constants import GpuSize, Ranking, Reason, Size
+from .schema import Kernel, fields_of
 
 _SCALARS: dict[type, str] = {c_float: "float", c_int32: "int"}
 
@@ -21,12 +21,17 @@ def _enumerations(kinds: Iterable[type[IntEnum]]) -> Iterator[str]:
         yield f"enum {{ {values} }};"
 
 
+def _with_parts(record: type[Structure]) -> Iterator[type[Structure]]:
+    """The records inside a record come before it."""
+    yield from (kind for kind in fields_of(record).values() if issubclass(kind, Structure))
+    yield record
+
+
 def _records() -> Iterator[str]:
-    for record in vars(settings).values():
-        if isinstance(record, type) and issubclass(record, Structure) and record is not Structure:
-            fields = fields_of(record).items()
-            members = (f"{_SCALARS.get(kind, kind.__name__)} {name};" for name, kind in fields)
-            yield f"struct {record.__name__} {{ {' '.join(members)} }};"
+    for record in dict.fromkeys(x for y in KERNELS.values() for x in _with_parts(y.settings)):
+        fields = fields_of(record).items()
+        members = (f"{_SCALARS.get(kind, kind.__name__)} {name};" for name, kind in fields)
+        yield f"struct {record.__name__} {{ {' '.join(members)} }};"
 
 
 def gpu_records() -> list[str]:

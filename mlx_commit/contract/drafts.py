@@ -10,14 +10,24 @@ of m, and it passes with probability m / (m + 1 - w). The longest that passes is
 followed by a draw from its excess.
 """
 
+from ctypes import Structure, c_float, c_int32
 from dataclasses import replace
 
 import mlx.core as mx
 
-from .logits import FILTERED, KEYS, ON_LOGITS
+from .constants import GpuSize
+from .logits import FILTERED, KEYS, ON_LOGITS, Scaling
 from .policy import LIGHT_ROWS, STOP_IDS, TOKEN_IDS
 from .schema import Extent, Kernel, Operand, Operands, Output, setting_by_row
-from .settings import GpuSize, Redrawing, Trimming
+
+
+class Redrawing(Scaling):
+    _fields_ = (
+        # How many draws from the target are tried, before a whole pass works out its excess.
+        ("attempts", c_int32),
+        ("draft_vocab", c_int32),
+        ("draft_temperature", c_float),  # At 0 the drafts are certain.
+    )
 
 
 def _drafts(given: Operands, _: object = None) -> int:
@@ -62,6 +72,11 @@ SETTLE_BLOCKS = replace(
     outputs=(*SETTLE_DRAFTS.outputs, Output("notes", mx.float32, Extent.POSITION, length=_notes)),
     work=replace(SETTLE_DRAFTS.work, phases=2),
 )
+
+
+class Trimming(Structure):
+    _fields_ = (("max_length", c_int32),)
+
 
 DRAFT_LENGTHS = Kernel(
     "draft_lengths",

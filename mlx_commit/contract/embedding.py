@@ -5,13 +5,18 @@ Along their cumulative mass, in the order of their ids, lie `ceil(tail * resolut
 in the middle of an equal part, and the token under a point gets that part as its weight.
 """
 
+from ctypes import Structure, c_int32
 from dataclasses import replace
 
 import mlx.core as mx
 
-from .logits import FILTERED, ON_LOGITS, PROBABILITY_TOLERANCE
+from .constants import GpuSize
+from .logits import FILTERED, ON_LOGITS, PROBABILITY_TOLERANCE, Scaling
 from .schema import Extent, Kernel, Operand, Operands, Output, Threads, Unit, Work
-from .settings import GpuSize, Packing, Picking
+
+
+class Picking(Scaling):
+    _fields_ = (("resolution", c_int32),)
 
 
 def _slots(_: Operands, settings: Picking) -> int:
@@ -40,6 +45,11 @@ PICK_TOKENS = Kernel(
     ),
     differentiable=True,
 )
+
+
+class Packing(Structure):
+    _fields_ = (("bits", c_int32), ("group_size", c_int32))
+
 
 _PICKS = (
     Operand("ids", mx.int32, Extent.POSITION, exact=True),

@@ -8,17 +8,28 @@ logits as it reads them, and its peaks and cutoffs are capped values. Elsewhere 
 """
 
 import math
+from ctypes import Structure, c_float, c_int32
 from dataclasses import replace
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
+from .constants import LOGIT_TYPES, GpuSize, Size
 from .schema import Extent, Kernel, Operand, Operands, Output, Threads, Unit, Work, setting_by_row
-from .settings import LOGIT_TYPES, Drawing, Edits, Filters, GpuSize, Rounding, Scaling, Size
 
 # Twice the documented errors, since the fallback has them too.
 PROBABILITY_TOLERANCE = 4e-5
 LOG_TOLERANCE = 4e-4
 LOGIT_TOLERANCE = 2e-5  # of one that has been through a softcap
+
+
+class Edits(Structure):
+    _fields_ = (
+        ("vocab", c_int32),
+        ("repetition_penalty", c_float),
+        ("presence_penalty", c_float),
+        ("frequency_penalty", c_float),
+    )
 
 
 def _list_by_row(name: str, dtype: mx.Dtype, exact: bool = True) -> Operand:
@@ -66,6 +77,22 @@ MARK_TOKENS = Kernel(
     work=Work(Unit.ROW, Threads.PER_COLUMN, grain=1 << 17, across="suppressed", scratch=4),
     differentiable=True,
 )
+
+
+class Scaling(Structure):
+    """How logits become scores. Every kernel on logits has these settings, and some add more."""
+
+    _fields_: ClassVar[Any] = (
+        ("vocab", c_int32),
+        ("temperature", c_float),
+        ("softcap", c_float),  # 0 is off
+        ("min_p", c_float),  # 0 is off. Its cutoff follows from the peak, so needs no search.
+    )
+
+
+class Filters(Scaling):
+    _fields_ = (("top_k", c_int32), ("top_p", c_float))  # off at 0 and 1
+
 
 LOGITS = Operand("logits", mx.bfloat16, Extent.POSITION, in_place=True)
 TEMPERATURE = setting_by_row("temperature", mx.float32)
@@ -193,6 +220,12 @@ FIND_CUTOFF = Kernel(
     ),
 )
 
+
+class Drawing(Scaling):
+    # The number that the first position under each key has. A piece of a larger call sets it.
+    _fields_ = (("first_position", c_int32),)
+
+
 TOKEN_STATS = Kernel(
     "token_stats",
     Drawing,
@@ -209,6 +242,11 @@ TOKEN_STATS = Kernel(
     work=replace(ON_LOGITS, scratch=1),
     differentiable=True,
 )
+
+
+class Rounding(Scaling):
+    _fields_ = (("output_type", c_int32),)  # an index of LOGIT_TYPES
+
 
 TOKEN_PROBABILITIES = Kernel(
     "token_probabilities",

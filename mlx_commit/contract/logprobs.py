@@ -1,9 +1,11 @@
 """The kernels that give the log-probabilities of a few tokens, and their backward pass."""
 
+from ctypes import c_int32
 from dataclasses import replace
 
 import mlx.core as mx
 
+from .constants import Size
 from .logits import (
     FILTERED,
     LOG_TOLERANCE,
@@ -12,9 +14,9 @@ from .logits import (
     ON_LOGITS,
     PROBABILITY_TOLERANCE,
     TEMPERATURE,
+    Scaling,
 )
 from .schema import Extent, Kernel, Operand, Operands, Output, Threads, Unit, Work
-from .settings import Leaders, Scaling, Size
 
 _TOKEN_IDS = Operand("token_ids", mx.int32, Extent.POSITION)
 _IGNORE_INDEX = Operand("ignore_index", mx.int64, Extent.SHARED, optional=True, exact=True)
@@ -51,6 +53,10 @@ LOGPROBS_GRADIENT = Kernel(
     ),
     differentiable=True,
 )
+
+
+class Leaders(Scaling):
+    _fields_ = (("count", c_int32),)
 
 
 def _count(_: Operands, settings: Leaders) -> int:

@@ -1,12 +1,41 @@
 """The kernels of the failure-budget policy. Their arrays are [batch, canvas] or [batch]."""
 
 from collections.abc import Callable
+from ctypes import Structure, c_float, c_int32
 from dataclasses import replace
 
 import mlx.core as mx
 
 from .schema import Extent, Kernel, Operand, Operands, Output, Threads, Unit, Work
-from .settings import Confidence, Policy, Selection
+
+
+class Confidence(Structure):
+    _fields_ = (
+        ("floor", c_float),
+        ("ceiling", c_float),
+        ("entropy_weight", c_float),
+        ("power", c_float),
+        ("bias", c_float),
+        ("top_k", c_float),  # 0 is off
+        ("min_p", c_float),  # 0 is off
+        ("keep_nan", c_int32),  # instead of reading a NaN confidence as 0.5 and entropy as 0
+        ("complement", c_int32),  # give the failure rate
+    )
+
+
+class Selection(Structure):
+    _fields_ = (
+        ("failure_budget", c_float),
+        ("jump_budget", c_float),
+        ("min_progress", c_float),
+        ("stagnation_threshold", c_int32),
+        ("max_ponder_steps", c_int32),  # 0 is off
+        ("progress_resets", c_int32),  # Mk1: progress resets stagnation, and vetoes no jump
+    )
+
+
+class Policy(Structure):
+    _fields_ = (("confidence", Confidence), ("selection", Selection))
 
 
 def _ids(name: str) -> Operand:

@@ -1,13 +1,17 @@
 """The kernel of a serving step: a draw, its log-probability, and the likeliest tokens."""
 
+from ctypes import c_int32
 from dataclasses import replace
 
 import mlx.core as mx
 
 from .logits import EVERY_OPTION, FILTERED, KEYS, LOG_TOLERANCE, SUMMARIZE_TWICE
-from .logprobs import TOP_TOKENS
+from .logprobs import TOP_TOKENS, Leaders
 from .schema import Extent, Kernel, Operand, Operands, Output
-from .settings import Reporting
+
+
+class Reporting(Leaders):
+    _fields_ = (("processed", c_int32),)  # describe the edited distribution, not the model's own
 
 
 def _summarizing(given: Operands, settings: Reporting) -> list[Kernel]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from ctypes import Structure
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import mlx.core as mx
@@ -143,6 +143,8 @@ class Kernel:
     """A function from operands and a record of settings to outputs.
 
     Attributes:
+        settings: The numbers that it takes at run time, so that changing one compiles nothing.
+            The C++ and GPU kernels get a struct of the same name.
         records_by_row: The operand that holds a whole record of settings for each row, if any.
         is_stage: Only a GPU runs it, ahead of another kernel. It has no fallback and no probes.
         backward: Gives the kernel that finds the first operand's gradient, if one suits the call.
@@ -240,3 +242,10 @@ class Kernel:
     @cached_property
     def Results(self) -> Any:
         return namedtuple("Results", [output.name for output in self.outputs])
+
+
+@cache
+def fields_of(record: type[Structure]) -> dict[str, type]:
+    """The type of each field by name, those that it inherits included."""
+    declared = (vars(base).get("_fields_", ()) for base in reversed(record.__mro__))
+    return {name: kind for fields in declared for name, kind in fields}

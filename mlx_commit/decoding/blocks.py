@@ -129,7 +129,7 @@ def decode_blocks(
     return BatchDecoding(loop, prompts, stopping, sampling, commit, seeds)
 
 
-class _BlockRow(Row):
+class _FixedBlockRow(Row):
     def __init__(
         self, index: int, settings: RowSettings, blocks: Blocks, noise: Noise | None
     ) -> None:
@@ -254,7 +254,7 @@ class _BlockRow(Row):
         return self.blocks.early_stop.is_met(self._likeliest, likeliest.entropy)
 
 
-class _BlockLoop(Loop[_BlockRow]):
+class _BlockLoop(Loop[_FixedBlockRow]):
     def __init__(self, model: BlockModel, blocks: Blocks, noise: Noise | None) -> None:
         super().__init__(model, blocks.mask_id)
         if noise is not None:
@@ -264,13 +264,13 @@ class _BlockLoop(Loop[_BlockRow]):
         self._is_scaled = blocks.temperature != 1
         self.edits_logits |= self._is_scaled
 
-    def new_row(self, index: int, settings: RowSettings) -> _BlockRow:
-        return _BlockRow(index, settings, self.blocks, self.noise)
+    def new_row(self, index: int, settings: RowSettings) -> _FixedBlockRow:
+        return _FixedBlockRow(index, settings, self.blocks, self.noise)
 
-    def regroup(self, rows: list[_BlockRow]) -> None:
+    def regroup(self, rows: list[_FixedBlockRow]) -> None:
         self._decision = Decision([row.rule for row in rows])
 
-    def run_pass(self, rows: list[_BlockRow]) -> Advance[_BlockRow]:
+    def run_pass(self, rows: list[_FixedBlockRow]) -> Advance[_FixedBlockRow]:
         decision, quota = self._decision, self._quota(rows)
         rules = [*decision.rules, quota, self._edit]
         draws = self._propose(rows, may_read(rules, "margin"))
@@ -280,7 +280,7 @@ class _BlockLoop(Loop[_BlockRow]):
             readout = Readout(draws, accepted)
         needs_likeliest = self.blocks.ends_greedy or self.blocks.early_stop is not None
 
-        def advance(place: int, row: _BlockRow) -> Step:
+        def advance(place: int, row: _FixedBlockRow) -> Step:
             decision.check(place)
             drawn = likeliest = row.guesses(readout, place, row.width)
             if needs_likeliest:
@@ -289,7 +289,7 @@ class _BlockLoop(Loop[_BlockRow]):
 
         return advance
 
-    def _propose(self, rows: list[_BlockRow], margin: bool) -> Draws:
+    def _propose(self, rows: list[_FixedBlockRow], margin: bool) -> Draws:
         """Call the model. The draws are `[batch, width]`."""
         as_view = reads_views(self.model)
         views = tuple(row.view(as_view) for row in rows)
@@ -311,7 +311,9 @@ class _BlockLoop(Loop[_BlockRow]):
         )
         return _spread(draws, views, width)
 
-    def _accepted(self, rows: list[_BlockRow], proposal: Proposal, quota: TopK | None) -> mx.array:
+    def _accepted(
+        self, rows: list[_FixedBlockRow], proposal: Proposal, quota: TopK | None
+    ) -> mx.array:
         """The positions that take their proposal."""
         token_ids = proposal.token_ids
         assert token_ids is not None
@@ -328,7 +330,7 @@ class _BlockLoop(Loop[_BlockRow]):
             accepted = accepted | self._edit(proposal, (held >= 0) & (held != token_ids))
         return accepted
 
-    def _quota(self, rows: list[_BlockRow]) -> TopK | None:
+    def _quota(self, rows: list[_FixedBlockRow]) -> TopK | None:
         tokens = self.blocks.tokens
         if not callable(tokens):
             return None if tokens is None else TopK(tokens, self.blocks.rank_by)

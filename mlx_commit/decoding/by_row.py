@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit.contract.settings import INT32_MAX
+from mlx_commit.contract.constants import INT32_MAX
 from mlx_commit.decoding.device import padded_ids
 from mlx_commit.decoding.settings import LARGEST, Sampling
 

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_commit.decoding.protocols import TokenIds
 
-Kind = TypeVar("Kind")
+Checked = TypeVar("Checked")
 
 _LARGEST_ID = 2**31 - 1
 
@@ -30,7 +30,7 @@ def checked_ids(name: str, token_ids: Any, lowest: int = 0) -> TokenIds:
     return ids
 
 
-def require_type(name: str, value: Any, kind: type[Kind]) -> Kind:
+def require_type(name: str, value: Any, kind: type[Checked]) -> Checked:
     if not isinstance(value, kind):
         raise ValueError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
     return value

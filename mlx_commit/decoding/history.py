@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import mlx.core as mx
 
 from mlx_commit.backends.tracing import traced
-from mlx_commit.contract.settings import INT32_MAX
+from mlx_commit.contract.constants import INT32_MAX
 from mlx_commit.decoding.by_row import power_of_two
 from mlx_commit.decoding.device import padded_ids
 from mlx_commit.decoding.protocols import TokenIds

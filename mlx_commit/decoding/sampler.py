@@ -16,7 +16,7 @@ from mlx_commit import (
     verify_drafts,
 )
 from mlx_commit.backends.tracing import traced
-from mlx_commit.contract.settings import INT32_MAX
+from mlx_commit.contract.constants import INT32_MAX
 from mlx_commit.decoding.batch import Batch
 from mlx_commit.decoding.by_row import temperatures
 from mlx_commit.decoding.checks import check_logits, checked_ids, require_type

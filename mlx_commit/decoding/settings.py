@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
-from mlx_commit.contract.settings import INT32_MAX, Size
+from mlx_commit.contract.constants import INT32_MAX, Size
 from mlx_commit.decoding.checks import checked_ids, require_function, require_type
 from mlx_commit.decoding.protocols import Grammar, TokenIds
 from mlx_commit.ops.arguments import integer, number

@@ -31,7 +31,7 @@ def verdict(pass_rate: float) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Output:
+class Decoded:
     """One decode of one prompt. `error` says why it broke off, if it did."""
 
     token_ids: Sequence[int]
@@ -44,8 +44,8 @@ class Output:
 @dataclasses.dataclass(frozen=True)
 class PromptResult:
     prompt: Prompt
-    reference: Output
-    candidate: Output
+    reference: Decoded
+    candidate: Decoded
 
     @property
     def token_match(self) -> float:
@@ -124,7 +124,7 @@ class EvalReport:
         }
 
 
-def _totals(outputs: Sequence[Output]) -> dict[str, float]:
+def _totals(outputs: Sequence[Decoded]) -> dict[str, float]:
     return {
         "tokens": sum(len(output.token_ids) for output in outputs),
         "passes": sum(output.passes for output in outputs),

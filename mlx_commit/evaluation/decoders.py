@@ -11,7 +11,7 @@ from mlx_commit.integrations.families import load_language_model
 from mlx_commit.integrations.request import MODES, Mode, Request
 from mlx_commit.integrations.text import TextModel
 
-from .agreement import Output
+from .agreement import Decoded
 from .checkpoint import stored_dtype
 from .defaults import DEFAULT_MAX_TOKENS
 from .quantization import QuantPredicate, TensorError, copy_model, quantize_weights
@@ -80,7 +80,7 @@ class Decoder:
         """A decode that has not run yet. `model` stands in for the one that the mode would use."""
         return self.lm.start(self._request(prompt.text), model).decoding
 
-    def run(self, prompt: Prompt) -> Output:
+    def run(self, prompt: Prompt) -> Decoded:
         """Decode a prompt. A decode that breaks off keeps its tokens, and says why."""
         run, problem = self.lm.start(self._request(prompt.text)), None
         decoding = run.decoding
@@ -94,7 +94,7 @@ class Decoder:
         passes = decoding.result.forward_passes
         if run.encoder:  # The pass over the prompt counts as one with the first step's.
             passes += max(run.encoder.encoder_passes - 1, 0)
-        return Output(
+        return Decoded(
             token_ids, self.lm.output_text(prompt.text, token_ids), passes, seconds, problem
         )
 

@@ -44,7 +44,7 @@ WAITING_SPACE: dict[str, tuple[float, ...]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
+class PolicyTrial:
     """One policy's results on some prompts. The reward and the token match are their means."""
 
     policy: CommitPolicy
@@ -74,8 +74,8 @@ class Split:
     """The default and the winning policy on one part of the suite."""
 
     prompts: Sequence[Prompt]
-    defaults: Trial
-    winner: Trial
+    defaults: PolicyTrial
+    winner: PolicyTrial
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -89,7 +89,7 @@ class Split:
 class TuneReport:
     tuning: Split
     held_out: Split | None  # None only in the report of a `TuneInterrupt`
-    trials: Sequence[Trial]  # on the tuning prompts, best first
+    trials: Sequence[PolicyTrial]  # on the tuning prompts, best first
     weights: RewardWeights
     passes_needed: int
     passes_computed: int
@@ -149,7 +149,7 @@ def tune(
     reference.under(CommitPolicy()).check(prompts)
     others = sample_policies(lm) if policies is None else policies
     candidates = list(dict.fromkeys([CommitPolicy(), *others]))
-    by_prompt: list[list[Trial]] = []
+    by_prompt: list[list[PolicyTrial]] = []
 
     def report(checked: Split | None) -> TuneReport:
         # Policies are compared on the same prompts, so one that is cut short counts only if alone.
@@ -190,7 +190,7 @@ class _Search:
     passes_needed: int = 0
     passes_computed: int = 0
 
-    def run(self, prompt: Prompt, policies: Sequence[CommitPolicy]) -> Iterator[Trial]:
+    def run(self, prompt: Prompt, policies: Sequence[CommitPolicy]) -> Iterator[PolicyTrial]:
         lm: Any = self.reference.lm
         memo = PassMemo()
         shared = memo.wrap(lm.model())
@@ -219,12 +219,12 @@ class _Search:
             yield self._score(policy, decode(self.reference.under(policy)), expected)
             self.on_decode()
 
-    def _score(self, policy: CommitPolicy, result: Result, expected: Result) -> Trial:
+    def _score(self, policy: CommitPolicy, result: Result, expected: Result) -> PolicyTrial:
         token_ids, expected_ids = output_ids(result), output_ids(expected)
         episode = Episode(token_ids, [_reward_step(step, policy) for step in result.steps])
         reward = score_episode(episode, expected_ids, expected.forward_passes, self.weights)
         match = token_match(expected_ids, token_ids)
-        return Trial(policy, reward, match, len(result.token_ids), result.forward_passes)
+        return PolicyTrial(policy, reward, match, len(result.token_ids), result.forward_passes)
 
 
 def _reward_step(step: Step, policy: CommitPolicy) -> RewardStep:
@@ -248,12 +248,12 @@ def _reward_step(step: Step, policy: CommitPolicy) -> RewardStep:
     )
 
 
-def _by_policy(by_prompt: Sequence[Sequence[Trial]]) -> list[Trial]:
+def _by_policy(by_prompt: Sequence[Sequence[PolicyTrial]]) -> list[PolicyTrial]:
     return [_combine(trials) for trials in zip(*by_prompt, strict=True)]
 
 
-def _combine(trials: Sequence[Trial]) -> Trial:
-    return Trial(
+def _combine(trials: Sequence[PolicyTrial]) -> PolicyTrial:
+    return PolicyTrial(
         policy=trials[0].policy,
         reward=mean_reward([trial.reward for trial in trials]),
         token_match=statistics.fmean(trial.token_match for trial in trials),

@@ -37,7 +37,7 @@ class HostSampling(NamedTuple):
         return self.top_p < 1 or self.top_k > 0
 
 
-class RowSettings(NamedTuple):
+class HostRows(NamedTuple):
     """Arrays with an entry for each row, or one for all. None stands for a filter that is off."""
 
     temperature: mx.array
@@ -51,12 +51,12 @@ class RowSettings(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def row_settings(requests: tuple[HostSampling, ...]) -> RowSettings:
+def row_settings(requests: tuple[HostSampling, ...]) -> HostRows:
     """The requests must agree on ``min_tokens_to_keep`` and ``top_p_last``."""
     temperature, top_p, min_p, top_k, fewest, top_p_last = zip(*requests, strict=True)
     leaders = max(*top_k, fewest[0] if any(min_p) else 0)
     # Made from lists, these arrays belong to no stream, so every thread can use them.
-    return RowSettings(
+    return HostRows(
         mx.array(temperature, mx.float32),
         mx.array(top_p, mx.float32) if min(top_p) < 1 else None,
         mx.array([math.log(x) if x else -math.inf for x in min_p]) if any(min_p) else None,
@@ -69,7 +69,7 @@ def row_settings(requests: tuple[HostSampling, ...]) -> RowSettings:
 
 
 @traced
-def draw(logits: mx.array, rows: RowSettings, keys: mx.array) -> mx.array:
+def draw(logits: mx.array, rows: HostRows, keys: mx.array) -> mx.array:
     """A uint32 token for each position. ``keys`` is ``[1 or batch, 2]``."""
     ids: mx.array = distribution(logits, rows).launch(TOKEN_STATS, keys=keys).sampled_ids
     return ids.reshape(logits.shape[:-1]).astype(mx.uint32)
@@ -82,7 +82,7 @@ def greedy(logits: mx.array) -> mx.array:
     return ids.reshape(logits.shape[:-1]).astype(mx.uint32)
 
 
-def distribution(logits: mx.array, rows: RowSettings, masks: bool = True) -> Distribution:
+def distribution(logits: mx.array, rows: HostRows, masks: bool = True) -> Distribution:
     """What the rows draw from. Without ``masks``, ``top_k`` rewrites the logits instead."""
     whole = Distribution.of(_OP, logits, {}, None)
     kept, cutoff = whole.changed(temperature=rows.temperature), None
@@ -118,7 +118,7 @@ def _least_under_min_p(
     return mx.minimum(least, best.leading_logits[..., fewest - 1])
 
 
-def _top_k_mask(whole: Distribution, best: Results, rows: RowSettings) -> mx.array:
+def _top_k_mask(whole: Distribution, best: Results, rows: HostRows) -> mx.array:
     """A bitmask, because a cutoff would keep ties, which are common in 16 bits."""
     ids = mx.where(rows.within_top_k, best.ids, -1)  # type: ignore[arg-type]
     listed = whole.changed(suppress_ids=ids).edited()["suppressed"]  # One bit for each of the ids.

@@ -10,8 +10,7 @@ import mlx.core as mx
 
 from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
-from ..contract.policy import COMMIT_CONFIDENCE
-from ..contract.settings import Confidence
+from ..contract.policy import COMMIT_CONFIDENCE, Confidence
 from .arguments import CONSTANT_TYPES, from_numpy, scalar
 from .options import Number
 

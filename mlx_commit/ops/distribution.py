@@ -8,10 +8,10 @@ import mlx.core as mx
 
 from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
+from ..contract.constants import LOGIT_TYPES, Size
 from ..contract.logits import FIND_CUTOFF, MARK_TOKENS
 from ..contract.logprobs import TOP_TOKENS
-from ..contract.schema import Kernel, Results
-from ..contract.settings import LOGIT_TYPES, Size, fields_of
+from ..contract.schema import Kernel, Results, fields_of
 from .arguments import describe
 from .options import FILTERS, OFF, PENALTIES, checked_options
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Unpack
 import mlx.core as mx
 
 from ..backends.streams import StreamOrDevice
+from ..contract.constants import INT32_MAX, LOGIT_TYPES
 from ..contract.drafts import DRAFT_LENGTHS, SETTLE_BLOCKS, SETTLE_DRAFTS
 from ..contract.logits import TOKEN_STATS
-from ..contract.settings import INT32_MAX, LOGIT_TYPES
 from .arguments import all_integers, by_row, describe, integer, require_shape, stop_ids_by_row
 from .distribution import Distribution
 from .drawing import checked_keys

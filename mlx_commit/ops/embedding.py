@@ -5,9 +5,9 @@ from typing import Any, Unpack
 import mlx.core as mx
 
 from ..backends.streams import StreamOrDevice, on_stream
+from ..contract.constants import LOGIT_TYPES
 from ..contract.embedding import PICK_TOKENS
 from ..contract.logits import TOKEN_PROBABILITIES
-from ..contract.settings import LOGIT_TYPES
 from . import sharded
 from .arguments import integer
 from .distribution import Distribution, shaped_like

@@ -6,8 +6,7 @@ import mlx.core as mx
 
 from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
-from ..contract.policy import BOUNDED_LENGTHS, PREFIX_LENGTHS, STOP_LENGTHS
-from ..contract.settings import Selection
+from ..contract.policy import BOUNDED_LENGTHS, PREFIX_LENGTHS, STOP_LENGTHS, Selection
 from .arguments import (
     all_integers,
     as_mask,

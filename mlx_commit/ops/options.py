@@ -259,7 +259,8 @@ class _Checks:
         """One list for all, one for each row, or one for each position."""
         batch, positions = self.shape[0], self.shape[:-1]
         if lists.ndim == 0 or lists.shape[:-1] not in ((), (1,), (batch,), positions):
-            shapes = dict.fromkeys(["(n,)", f"({batch}, n)", f"{(*positions, 0)}"[:-2] + "n)"])
+            by_position = ", ".join(map(str, positions))
+            shapes = dict.fromkeys(["(n,)", f"({batch}, n)", f"({by_position}, n)"])
             raise ValueError(
                 f"[{self.op}] {name} must have the shape {' or '.join(shapes)}, not {lists.shape}."
             )

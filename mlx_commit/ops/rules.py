@@ -15,9 +15,9 @@ import mlx.core as mx
 
 from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
-from ..contract.acceptance import ACCEPT_DRAFT, ACCEPT_RANKED, ACCEPT_THRESHOLD
+from ..contract.acceptance import ACCEPT_DRAFT, ACCEPT_RANKED, ACCEPT_THRESHOLD, Acceptance
+from ..contract.constants import INT32_MAX, Ranking
 from ..contract.schema import Kernel
-from ..contract.settings import INT32_MAX, Acceptance, Ranking
 from .acceptance import AcceptanceRule, Proposal, checked_proposal
 from .arguments import as_mask, by_row, id_tuple, integer, number, stop_ids_by_row
 from .stats import TokenStats

@@ -6,8 +6,8 @@ from typing import NamedTuple, Unpack
 import mlx.core as mx
 
 from ..backends.streams import StreamOrDevice
+from ..contract.constants import Size
 from ..contract.sampling import SAMPLE_TOKENS
-from ..contract.settings import Size
 from .arguments import integer
 from .distribution import Distribution, shaped_like
 from .drawing import checked_keys

@@ -11,9 +11,9 @@ import mlx.core as mx
 from ..backends.dispatch import dispatch
 from ..backends.signatures import is_ordinary
 from ..backends.streams import StreamOrDevice
-from ..contract.policy import COMMIT_REASONS, SELECT_LENGTHS
-from ..contract.schema import Results
-from ..contract.settings import INT32_MAX, Reason, Selection, fields_of
+from ..contract.constants import INT32_MAX, Reason
+from ..contract.policy import COMMIT_REASONS, SELECT_LENGTHS, Selection
+from ..contract.schema import Results, fields_of
 from .arguments import (
     all_integers,
     as_mask,

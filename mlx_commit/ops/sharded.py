@@ -15,10 +15,10 @@ from ..backends.fallback.edits import capped
 from ..backends.fallback.scores import min_p_cutoff, scoring_temperature
 from ..backends.fallback.softmax import race_times
 from ..backends.streams import on_stream
+from ..contract.constants import Size
 from ..contract.logits import TOKEN_STATS
 from ..contract.logprobs import TOP_TOKENS
 from ..contract.schema import Results
-from ..contract.settings import Size
 from .distribution import Distribution
 from .drawing import Draw
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, Unpack
 import mlx.core as mx
 
 from ..backends.streams import StreamOrDevice
+from ..contract.constants import LOGIT_TYPES
 from ..contract.logits import TOKEN_PROBABILITIES, TOP_TWO_MARGIN
-from ..contract.settings import LOGIT_TYPES
 from . import sharded
 from .distribution import Distribution, shaped_like
 from .drawing import Draw

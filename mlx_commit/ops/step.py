@@ -9,9 +9,8 @@ import mlx.core as mx
 from ..backends.dispatch import dispatch
 from ..backends.signatures import is_ordinary
 from ..backends.streams import StreamOrDevice
-from ..contract.policy import COMMIT_STEP, record_words
+from ..contract.policy import COMMIT_STEP, Policy, record_words
 from ..contract.schema import Operands
-from ..contract.settings import Policy
 from .arguments import all_integers, as_mask, canvas_shape, integer, require_shape, stop_id_rows
 from .confidence import confidence_settings, is_fusable
 from .policy import CommitPolicy

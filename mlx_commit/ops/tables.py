@@ -6,9 +6,9 @@ import mlx.core as mx
 
 from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
-from ..contract.embedding import SUM_QUANTIZED_ROWS, SUM_ROWS
+from ..contract.constants import LOGIT_TYPES
+from ..contract.embedding import SUM_QUANTIZED_ROWS, SUM_ROWS, Packing
 from ..contract.schema import Results
-from ..contract.settings import LOGIT_TYPES, Packing
 from .arguments import describe
 
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..contract.drafts import DRAFT_LENGTHS, SETTLE_BLOCKS, SETTLE_DRAFTS
+from ..contract.drafts import DRAFT_LENGTHS, SETTLE_BLOCKS, SETTLE_DRAFTS, Redrawing, Trimming
 from ..contract.logits import EVERY_OPTION
 from ..contract.schema import Mismatch, Operands, Results
-from ..contract.settings import Redrawing, Trimming
 from .logits import LEAST_LIKELY_DRAW, LOGIT_SAMPLES, TWO_KEYS, long_probe, odd_probes
 from .logprobs import possible_draws
 from .samples import CANVASES, LIKELY, LONG_VOCAB, ROWS, STOPS, VOCAB

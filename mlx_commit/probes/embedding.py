@@ -6,10 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..contract.embedding import PICK_TOKENS, SUM_QUANTIZED_ROWS, SUM_ROWS
+from ..contract.embedding import PICK_TOKENS, SUM_QUANTIZED_ROWS, SUM_ROWS, Packing, Picking
 from ..contract.logits import EVERY_OPTION
 from ..contract.schema import Operands, Results
-from ..contract.settings import Packing, Picking
 from .logits import LOGIT_SAMPLES, long_probe, odd_probes
 from .samples import LONG_VOCAB, VOCAB, in_pairs
 from .schema import KernelCheck, Probe

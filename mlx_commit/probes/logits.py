@@ -7,9 +7,10 @@ from typing import Any
 import mlx.core as mx
 
 from ..contract import capping, logits
-from ..contract.logits import EVERY_OPTION
+from ..contract.capping import Cap
+from ..contract.constants import LOGIT_TYPES, Size
+from ..contract.logits import EVERY_OPTION, Drawing, Edits, Filters, Rounding, Scaling
 from ..contract.schema import Mismatch, Operands, Results
-from ..contract.settings import LOGIT_TYPES, Cap, Drawing, Edits, Filters, Rounding, Scaling, Size
 from .samples import (
     LIKELY,
     LONG_ROWS,

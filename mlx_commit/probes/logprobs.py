@@ -8,11 +8,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..contract.logits import EVERY_OPTION
-from ..contract.logprobs import LOGPROBS_GRADIENT, TOKEN_LOGPROBS, TOP_TOKENS
-from ..contract.sampling import SAMPLE_TOKENS
+from ..contract.logits import EVERY_OPTION, Scaling
+from ..contract.logprobs import LOGPROBS_GRADIENT, TOKEN_LOGPROBS, TOP_TOKENS, Leaders
+from ..contract.sampling import SAMPLE_TOKENS, Reporting
 from ..contract.schema import Mismatch, Operands, Results
-from ..contract.settings import Leaders, Reporting, Scaling
 from .logits import LOGIT_SAMPLES, TWO_KEYS, long_probe, odd_probes
 from .samples import (
     EARLY_TOKENS,

@@ -3,8 +3,9 @@
 import math
 
 from ..contract import acceptance, policy
-from ..contract.policy import record_words
-from ..contract.settings import INT32_MAX, Acceptance, Confidence, Policy, Ranking, Selection
+from ..contract.acceptance import Acceptance
+from ..contract.constants import INT32_MAX, Ranking
+from ..contract.policy import Confidence, Policy, Selection, record_words
 from .samples import CANVAS, CANVASES, ROWS, STOPS, with_holes
 from .schema import KernelCheck, Probe, Samples
 

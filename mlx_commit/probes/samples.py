@@ -4,7 +4,7 @@ import math
 import random
 from typing import Any
 
-from ..contract.settings import INT32_MAX, Size
+from ..contract.constants import INT32_MAX, Size
 
 ROWS = 8
 CANVAS = 300  # more than a threadgroup

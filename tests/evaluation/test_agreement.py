@@ -1,8 +1,8 @@
 import pytest
 
 from mlx_commit.evaluation.agreement import (
+    Decoded,
     EvalReport,
-    Output,
     PromptResult,
     first_divergence,
     token_match,
@@ -28,8 +28,8 @@ def test_match_and_divergence(a, b, match, divergence):
 
 
 def result(level, matching, length=100, error=None):
-    reference = Output([1] * length, "", length, 2.0)
-    candidate = Output([1] * matching + [0] * (length - matching), "", 3, 0.5, error)
+    reference = Decoded([1] * length, "", length, 2.0)
+    candidate = Decoded([1] * matching + [0] * (length - matching), "", 3, 0.5, error)
     return PromptResult(Prompt("p", "text", level), reference, candidate)
 
 

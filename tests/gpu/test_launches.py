@@ -14,15 +14,16 @@ from mlx_commit.backends.gpu import CUDA, METAL, THREADGROUP_SIZES, GpuBackend, 
 from mlx_commit.backends.gpu.sources import KERNEL_FOLDER, kernel_source
 from mlx_commit.contract import KERNELS
 from mlx_commit.contract.acceptance import ACCEPT_RANKED, ACCEPT_THRESHOLD
+from mlx_commit.contract.constants import GpuSize
 from mlx_commit.contract.logits import (
     CUT_TILES,
     NARROW_NUCLEUS,
     SUMMARIZE_TILES,
     SUMMARIZE_TWICE,
     TOKEN_STATS,
+    Drawing,
 )
-from mlx_commit.contract.policy import COMMIT_CONFIDENCE
-from mlx_commit.contract.settings import Confidence, Drawing, GpuSize
+from mlx_commit.contract.policy import COMMIT_CONFIDENCE, Confidence
 from tests.gpu.recording import launches
 from tests.gpu.simulated import simulated_backend, simulated_metal
 from tests.metal_sim import Simulator, require_simulator

@@ -9,7 +9,7 @@ from mlx_commit.backends import fallback, selfcheck
 from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.backends.selfcheck import check_of, probes, variant_of
 from mlx_commit.contract import KERNELS
-from mlx_commit.contract.settings import fields_of
+from mlx_commit.contract.schema import fields_of
 from tests.gpu.recording import retyped_probes
 from tests.gpu.walking import ON_LOGITS
 

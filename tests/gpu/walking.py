@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_commit.backends import selfcheck
 from mlx_commit.backends.gpu.sources import KERNEL_FOLDER
 from mlx_commit.contract import KERNELS
-from mlx_commit.contract.settings import Scaling
+from mlx_commit.contract.logits import Scaling
 from tests.gpu.simulated import simulated_backend
 from tests.metal_sim import CountingSimulator, require_simulator
 

@@ -8,8 +8,7 @@ import pytest
 from mlx_commit import patch, token_stats
 from mlx_commit.backends.dispatch import dispatch
 from mlx_commit.benchmark import whole_step
-from mlx_commit.contract.capping import CAP_LOGITS
-from mlx_commit.contract.settings import Cap
+from mlx_commit.contract.capping import CAP_LOGITS, Cap
 from tests.integrations import tiny_models
 from tests.integrations.watching import patched
 

@@ -5,8 +5,8 @@ import math
 import mlx.core as mx
 
 from ...contract.acceptance import ACCEPT_DRAFT, ACCEPT_RANKED, ACCEPT_THRESHOLD
+from ...contract.constants import Ranking
 from ...contract.schema import Operands
-from ...contract.settings import Ranking
 from .by_row import Setting, Settings, and_within, column, varies
 from .edits import FLOAT_MAX
 from .masks import all_of, any_of

@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 
-from ...contract.schema import Kernel, Operands
-from ...contract.settings import fields_of
+from ...contract.schema import Kernel, Operands, fields_of
 
 # A kernel's record of settings, in which a field may be an array `[rows]`.
 Settings: TypeAlias = Any

@@ -4,9 +4,9 @@ import math
 
 import mlx.core as mx
 
+from ...contract.constants import INT32_MAX, Size
 from ...contract.logits import MARK_TOKENS
 from ...contract.schema import Operands, Results
-from ...contract.settings import INT32_MAX, Size
 from .by_row import Setting, Settings, and_within, per_position, varies
 from .masks import all_of, any_of, packed, unpacked
 from .registry import defines, describes

@@ -4,9 +4,9 @@ import math
 
 import mlx.core as mx
 
+from ...contract.constants import INT32_MAX
 from ...contract.logits import FIND_CUTOFF
 from ...contract.schema import Operands
-from ...contract.settings import INT32_MAX
 from .by_row import Setting, Settings, and_within, per_position, varies, where_on
 from .edits import SMALLEST_NORMAL, capped
 from .registry import defines

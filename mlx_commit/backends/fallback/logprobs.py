@@ -4,10 +4,10 @@ import math
 
 import mlx.core as mx
 
+from ...contract.logits import Scaling
 from ...contract.logprobs import LOGPROBS_GRADIENT, TOKEN_LOGPROBS, TOP_TOKENS
 from ...contract.sampling import SAMPLE_TOKENS
 from ...contract.schema import Operands, Results
-from ...contract.settings import Scaling
 from .by_row import Settings
 from .registry import defines, describes
 from .scores import FAN_IN, Softmax, in_blocks, total

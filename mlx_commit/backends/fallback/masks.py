@@ -8,7 +8,7 @@ from functools import cache, reduce
 
 import mlx.core as mx
 
-from ...contract.settings import Size
+from ...contract.constants import Size
 
 
 def all_of(*masks: mx.array) -> mx.array:

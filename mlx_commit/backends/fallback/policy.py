@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 
+from ...contract.constants import Reason
 from ...contract.policy import (
     BOUNDED_LENGTHS,
     COMMIT_CONFIDENCE,
@@ -13,9 +14,9 @@ from ...contract.policy import (
     PREFIX_LENGTHS,
     SELECT_LENGTHS,
     STOP_LENGTHS,
+    Confidence,
 )
-from ...contract.schema import Operands
-from ...contract.settings import Confidence, Reason, fields_of
+from ...contract.schema import Operands, fields_of
 from .by_row import Setting, Settings, column, varies, where_on
 from .masks import all_of, any_of
 from .registry import defines

@@ -5,18 +5,18 @@ from typing import Any, TypeVar
 
 from ...contract.schema import Kernel
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 DEFINITIONS: dict[Kernel, Any] = {}
 DESCRIPTIONS: dict[Kernel, Any] = {}
 
 
-def defines(kernel: Kernel) -> Callable[[Function], Function]:
+def defines(kernel: Kernel) -> Callable[[Decorated], Decorated]:
     """Marks the function that says what a kernel computes."""
     return lambda function: DEFINITIONS.setdefault(kernel, function)
 
 
-def describes(kernel: Kernel) -> Callable[[Function], Function]:
+def describes(kernel: Kernel) -> Callable[[Decorated], Decorated]:
     """For a kernel that may choose other tokens than the fallback would.
 
     The function takes that kernel's results as well, and gives the outputs for those tokens.

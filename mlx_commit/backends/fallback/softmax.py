@@ -5,9 +5,9 @@ import math
 import mlx.core as mx
 
 from ...contract.capping import CAP_LOGITS
+from ...contract.constants import LOGIT_TYPES
 from ...contract.logits import TOKEN_PROBABILITIES, TOKEN_STATS, TOP_TWO_MARGIN
 from ...contract.schema import Operands, Results
-from ...contract.settings import LOGIT_TYPES
 from .by_row import Settings, varies
 from .edits import capped
 from .registry import defines, describes

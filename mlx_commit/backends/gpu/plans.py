@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import mlx.core as mx
 
+from ...contract.constants import INT32_MAX, GpuSize
 from ...contract.schema import Kernel, Operand, Operands, Results, Threads, Unit
-from ...contract.settings import INT32_MAX, GpuSize
 from ..selfcheck import Variant
 from ..streams import StreamOrDevice
 from .dialects import Dialect

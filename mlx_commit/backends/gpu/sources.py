@@ -63,7 +63,9 @@ def kernel_source(kernel: Kernel, prelude: str) -> tuple[str, str]:
 def _opening(kernel: Kernel, names_used: set[str]) -> Iterator[str]:
     """An unused variable would draw a warning, so each comes only if the body names it."""
     if "settings" in names_used:
-        names_used |= {*kernel.settings_by_row, kernel.records_by_row or ""}
+        names_used.update(kernel.settings_by_row)
+        if kernel.records_by_row:
+            names_used.add(kernel.records_by_row)
     arrays: list[Operand | Output] = [*bound_inputs(kernel), *kernel.outputs]
     for slot, array in enumerate(arrays):
         binding = f"mc::binding(launch_words, {slot})"

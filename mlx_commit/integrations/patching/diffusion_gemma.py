@@ -117,7 +117,9 @@ def _try_sample(sample: Function) -> Iterator[Any]:
     yield sample(trials.logprobs()[None], mx.int64, 0.0)
     rng = trials.if_taken(sample, rng=lambda: mx.random.key(0))
     for temperature in (LOWEST_TEMPERATURE, 2.0):
-        yield trials.Draws(sample(trials.repeated(temperature)[None], mx.int32, temperature, **rng))
+        yield trials.TrialDraws(
+            sample(trials.repeated(temperature)[None], mx.int32, temperature, **rng)
+        )
 
 
 def _try_probability(probability: Function) -> Iterator[mx.array]:

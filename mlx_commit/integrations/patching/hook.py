@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 Function: TypeAlias = Callable[..., Any]
-# Calls the function that it is given on small inputs, and yields arrays or `Draws`.
+# Calls the function that it is given on small inputs, and yields arrays or `TrialDraws`.
 Trial: TypeAlias = Callable[[Function], Iterable[Any]]
 # Decides whether a call goes to our function, and returns its result or NotImplemented.
 Gate: TypeAlias = Callable[[Callable[[], Any]], Any]

@@ -124,7 +124,7 @@ def _try_sampler(model_class: str, sample: Function) -> Iterator[Any]:
     rng = trials.if_taken(sample, rng=lambda: mx.random.key(0))
     for temperature, top_k, top_p in (0.25, None, None), (2.0, 4, 0.8), (1.0, 2, 1.0):
         drawn = sample(trials.repeated(temperature)[None], temperature, top_k, top_p, **rng)
-        yield trials.Draws(*drawn) if isinstance(drawn, tuple) else trials.Draws(drawn)
+        yield trials.TrialDraws(*drawn) if isinstance(drawn, tuple) else trials.TrialDraws(drawn)
 
 
 def _try_chunks(score: Function) -> Iterator[Any]:

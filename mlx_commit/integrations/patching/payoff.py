@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from mlx_commit import active_backend
 from mlx_commit.backends.choice import FALLBACK
-from mlx_commit.contract.settings import LOGIT_TYPES
+from mlx_commit.contract.constants import LOGIT_TYPES
 from mlx_commit.integrations.host_draw import MOST_TOP_TOKENS
 from mlx_commit.integrations.patching.hook import Declined
 

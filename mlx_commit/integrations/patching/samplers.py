@@ -71,10 +71,10 @@ def _replace(theirs: Function) -> Function | None:
     return sample
 
 
-def _try(make: Function) -> Iterator[trials.Draws]:
+def _try(make: Function) -> Iterator[trials.TrialDraws]:
     """In another order, or after the temperature, the filters would keep other tokens."""
     for filters in {"top_p": 0.6, "top_k": 4}, {"top_p": 0.9, "min_p": 0.45}, {"top_k": 2}:
-        yield trials.Draws(make(3.0, **filters)(trials.repeated()))
+        yield trials.TrialDraws(make(3.0, **filters)(trials.repeated()))
 
 
 def hook(host: str, digest: str) -> Hook:

@@ -88,9 +88,9 @@ def _try_top_k(apply: Function) -> Iterator[mx.array]:
         yield apply(trials.logprobs(), top_k)
 
 
-def _try_categorical(sample: Function) -> Iterator[trials.Draws]:
+def _try_categorical(sample: Function) -> Iterator[trials.TrialDraws]:
     for temperature in (0.25, 2.0):
-        yield trials.Draws(sample(trials.repeated(temperature), temperature))
+        yield trials.TrialDraws(sample(trials.repeated(temperature), temperature))
 
 
 def hooks(host: str) -> tuple[Hook, ...]:

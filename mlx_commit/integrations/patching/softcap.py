@@ -7,8 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_commit.backends.dispatch import dispatch
-from mlx_commit.contract.capping import CAP_LOGITS
-from mlx_commit.contract.settings import Cap
+from mlx_commit.contract.capping import CAP_LOGITS, Cap
 from mlx_commit.integrations.patching import trials
 from mlx_commit.integrations.patching.hook import Declined, Function, Hook
 from mlx_commit.integrations.patching.payoff import beats_a_reduction

@@ -15,7 +15,7 @@ _FREQUENCY_TOLERANCE = 0.055  # Five standard deviations of a difference between
 _VALUE_TOLERANCE = 1e-4
 
 
-class Draws(NamedTuple):
+class TrialDraws(NamedTuple):
     """Tokens drawn from :func:`repeated` rows. Two samplers agree on their frequencies alone."""
 
     ids: mx.array
@@ -42,7 +42,7 @@ def if_taken(function: Function, **arguments: Any) -> dict[str, Any]:
 
 
 def agree(theirs: Any, ours: Any) -> bool:
-    if isinstance(theirs, Draws):
+    if isinstance(theirs, TrialDraws):
         (their_counts, their_facts), (our_counts, our_facts) = _tally(theirs), _tally(ours)
         gap = mx.abs(their_counts - our_counts).max() / theirs.ids.size
         return bool(gap < _FREQUENCY_TOLERANCE) and agree(their_facts, our_facts)
@@ -56,7 +56,7 @@ def agree(theirs: Any, ours: Any) -> bool:
     return bool(theirs == ours)
 
 
-def _tally(draws: Draws) -> tuple[mx.array, list[Any]]:
+def _tally(draws: TrialDraws) -> tuple[mx.array, list[Any]]:
     """How often each token was drawn, and what must not depend on chance."""
     hits = draws.ids.reshape(-1, 1) == mx.arange(VOCAB)
     facts = [draws.ids.shape, draws.ids.dtype, hits.any(axis=0)]

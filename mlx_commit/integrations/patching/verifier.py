@@ -5,8 +5,8 @@ import mlx.core as mx
 from mlx_commit.backends.tracing import traced
 from mlx_commit.contract.logits import TOKEN_STATS
 from mlx_commit.integrations.host_draw import (
+    HostRows,
     HostSampling,
-    RowSettings,
     distribution,
     draw,
     row_settings,
@@ -15,7 +15,7 @@ from mlx_commit.ops.drafts import verified
 
 
 class Verifier:
-    """Draws a round's drafts, and remembers their distributions until the target's are known."""
+    """TrialDraws a round's drafts, and remembers their distributions until the target's are known."""
 
     def __init__(self, request: HostSampling, key: mx.array) -> None:
         self._rows = row_settings((request,))
@@ -53,7 +53,7 @@ def _verified(
     logits: mx.array,
     drafts: mx.array,
     draft_logits: mx.array | None,
-    rows: RowSettings,
+    rows: HostRows,
     key: mx.array,
     spare_key: mx.array,
 ) -> mx.array:

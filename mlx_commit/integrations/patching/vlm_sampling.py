@@ -90,9 +90,9 @@ def _normalized(logits: mx.array) -> mx.array:
     return logits - normalizer.reshape(*logits.shape[:-1], 1).astype(logits.dtype)
 
 
-def _try_top_p_sampling(sample: Function) -> Iterator[trials.Draws]:
-    yield trials.Draws(sample(trials.repeated(0.25), 0.55, 0.25))
-    yield trials.Draws(sample(trials.repeated(2.0), 0.9, 2.0))
+def _try_top_p_sampling(sample: Function) -> Iterator[trials.TrialDraws]:
+    yield trials.TrialDraws(sample(trials.repeated(0.25), 0.55, 0.25))
+    yield trials.TrialDraws(sample(trials.repeated(2.0), 0.9, 2.0))
 
 
 def _try_greedy(choose: Function) -> Iterator[mx.array]:
@@ -106,10 +106,12 @@ def _try_batch(sample: Function) -> Iterator[Any]:
     yield sample(trials.logprobs() + 1, echo, positions=[4, 0, 7], **unreported)
 
 
-def _try_seeded(module: str, sample: Function) -> Iterator[trials.Draws]:
+def _try_seeded(module: str, sample: Function) -> Iterator[trials.TrialDraws]:
     kind = pkgutil.resolve_name(f"{module}:{_SEEDED}")
     sampler = kind(temperature=0.25, top_p=0.8, top_k=4, seed=0)
-    yield trials.Draws(sample(sampler, trials.repeated(0.25)[None], row_ids=[0], positions=[3]))
+    yield trials.TrialDraws(
+        sample(sampler, trials.repeated(0.25)[None], row_ids=[0], positions=[3])
+    )
 
 
 _MODULE = "mlx_vlm.sample_utils:"

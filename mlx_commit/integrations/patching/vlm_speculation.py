@@ -42,7 +42,7 @@ def _call_sharing_noise(function: Function, /, *args: Any, **kwargs: Any) -> Any
         shares_noise.reset(token)
 
 
-class _Drafting:
+class _DraftSampler:
     """A sampler that only the drafter calls: :func:`walk` makes the target's draws."""
 
     def __init__(self, theirs: Function, request: HostSampling, key: mx.array) -> None:
@@ -66,18 +66,18 @@ def start_rounds(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs | {"sampler": ours})
 
 
-def _drafting(sampler: Any) -> _Drafting | None:
+def _drafting(sampler: Any) -> _DraftSampler | None:
     from mlx_vlm.server import generation as server
 
     if (request := samplers.settings_of(sampler)) and request.temperature:
-        return _Drafting(sampler, request, next_key()[0])
+        return _DraftSampler(sampler, request, next_key()[0])
     if not (request := vlm_sampling.seeded_settings(sampler)):
         return None
     # In the host's rounds a seed gives one text in any batch. Verified tokens depend on the size
     # of each round, which depends on the batch.
     if isinstance(sampler, server._PositionedTargetSampler) and sampler.seed != server.DEFAULT_SEED:
         return None
-    return _Drafting(sampler, request, mx.random.key(sampler.seed % 2**64))
+    return _DraftSampler(sampler, request, mx.random.key(sampler.seed % 2**64))
 
 
 def walk(
@@ -91,7 +91,7 @@ def walk(
 ) -> Any:
     from mlx_vlm.speculative.common import _speculative_walk_batch
 
-    if not (isinstance(sampler, _Drafting) and sampler.serves(logits)):
+    if not (isinstance(sampler, _DraftSampler) and sampler.serves(logits)):
         return NotImplemented
     verifier = sampler.verifier
     # Some drafters choose without the sampler, and some draw from a vocabulary of their own.
