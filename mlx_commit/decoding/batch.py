@@ -19,7 +19,7 @@ class Batch:
     def __init__(self, samplings: dict[int, Sampling], mask_id: int | None, vocab: int) -> None:
         self.rows, self.samplings = tuple(samplings), list(samplings.values())
         self.top = max((each.top_logprobs for each in self.samplings), default=0)
-        self.misfits = {row: x for row, each in samplings.items() if (x := _misfit(each, vocab))}
+        self.misfits = {row: x for row, each in samplings.items() if (x := misfit(each, vocab))}
         self.has_penalties = any(x.penalizes_recent or x.penalizes_output for x in self.samplings)
         self._mask_id = mask_id
         self._needs_logprobs = mask_id is not None or not all(map(is_plain, self.samplings))
@@ -65,7 +65,7 @@ class Batch:
         return None if scored_at == drawn_at else floats(scored_at)
 
 
-def _misfit(sampling: Sampling, vocab: int) -> str:
+def misfit(sampling: Sampling, vocab: int) -> str:
     """The token, if any, that a request names and the logits lack."""
     for name, ids in ("suppress_ids", sampling.suppress_ids), ("logit_bias", sampling.logit_bias):
         if ids and max(ids) >= vocab:

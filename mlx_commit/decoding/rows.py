@@ -39,7 +39,8 @@ class Row:
         self._context = self.prompt
 
     def join(self, sampler: BatchSampler, edits_logits: bool) -> None:
-        self.sampler, self.slot = sampler, sampler.add(self.sampling, self.prompt)
+        # Not strict, so that a request fails in the same way whenever it joins.
+        self.sampler, self.slot = sampler, sampler.add(self.sampling, self.prompt, strict=False)
         self._has_logprobs = edits_logits or not is_plain(self.sampling)
 
     @property

@@ -17,7 +17,7 @@ from mlx_commit import (
 )
 from mlx_commit.backends.tracing import traced
 from mlx_commit.contract.constants import INT32_MAX
-from mlx_commit.decoding.batch import Batch
+from mlx_commit.decoding.batch import Batch, misfit
 from mlx_commit.decoding.by_row import temperatures
 from mlx_commit.decoding.checks import check_logits, checked_ids, require_type
 from mlx_commit.decoding.guesses import Draws
@@ -61,9 +61,17 @@ class BatchSampler:
     def has_penalties(self) -> bool:
         return self._batch.has_penalties
 
-    def add(self, sampling: Sampling = GREEDY, prompt_ids: Sequence[int] = ()) -> int:
-        """Add a row after the others. Returns its number, which is never used again."""
+    def add(
+        self, sampling: Sampling = GREEDY, prompt_ids: Sequence[int] = (), *, strict: bool = True
+    ) -> int:
+        """Add a row after the others. Returns its number, which is never used again.
+
+        An id past the vocabulary is refused if that is known from earlier logits, and `strict` is
+        set. Otherwise it becomes the row's `problem`.
+        """
         require_type("sampling", sampling, Sampling)
+        if strict and (problem := misfit(sampling, self._vocab)):
+            raise ValueError(problem)
         prompt = checked_ids("prompt_ids", prompt_ids)
         if self._samplings and sampling.softcap != self._softcap:
             raise ValueError(

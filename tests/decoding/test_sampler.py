@@ -141,3 +141,12 @@ def test_bad_calls_are_refused_and_change_nothing():
     assert sampler.rows == [row]
     sampler.remove(row)
     assert sampler.add(Sampling()) == row + 1
+
+
+def test_add_refuses_an_id_past_a_vocabulary_that_it_knows():
+    sampler = BatchSampler()
+    row = sampler.add()
+    sampler(mx.zeros((1, VOCAB)))
+    with pytest.raises(ValueError, match="suppress_ids holds 900"):
+        sampler.add(Sampling(suppress_ids=(900,)))
+    assert sampler.rows == [row]
