@@ -20,7 +20,7 @@ from mlx_commit.decoding.rows import RandomIds, Row, RowSettings
 from mlx_commit.decoding.schedules import EarlyStop, Progress
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
 from mlx_commit.decoding.stepping import Advance, BatchDecoding, Loop
-from mlx_commit.decoding.views import reads_views
+from mlx_commit.decoding.views import DeferredBlockRow, reads_views
 from mlx_commit.ops.acceptance import RuleFunction, as_rule
 from mlx_commit.ops.arguments import integer, number
 
@@ -180,7 +180,9 @@ class _FixedBlockRow(Row):
         is_sparse = blocks.mask_id is not None and not blocks.may_revise and not blocks.early_stop
         wanted = tuple(itertools.compress(positions, self.is_open) if is_sparse else positions)
         context, remaining = self.context(self._before, as_view), self.remaining + self.streamed
-        return BlockRow(self.index, context, self.block, wanted, remaining, self.step, temperature)
+        return DeferredBlockRow(
+            self.index, context, self.block, wanted, remaining, self.step, temperature
+        )
 
     def pending(self) -> list[int]:
         """At each position, the token that is accepted but not yet committed, or else -1."""

@@ -13,14 +13,14 @@ from mlx_commit.decoding.checks import check_logits, require_type
 from mlx_commit.decoding.decision import Commit, Decision, may_read, proposal_for
 from mlx_commit.decoding.device import mask_of, padded_ids
 from mlx_commit.decoding.guesses import Draws, Guesses, Readout, on_host
-from mlx_commit.decoding.protocols import CanvasModel, CanvasRow, FeedbackModel, LastStep, TokenIds
+from mlx_commit.decoding.protocols import CanvasModel, FeedbackModel, LastStep, TokenIds
 from mlx_commit.decoding.results import Step, StepReason
 from mlx_commit.decoding.rows import RandomIds, Row, RowSettings
 from mlx_commit.decoding.sampler import preceding
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
 from mlx_commit.decoding.state import Shift, Unshifted
 from mlx_commit.decoding.stepping import Advance, BatchDecoding, Loop
-from mlx_commit.decoding.views import reads_views
+from mlx_commit.decoding.views import DeferredCanvasRow, reads_views
 from mlx_commit.ops.arguments import integer
 
 # A policy may have its jumps turned off, so waiting needs a limit of its own.
@@ -248,7 +248,9 @@ class Rolling(Loop[RollingRow]):
     def _call_model(self, rows: list[RollingRow], last: LastStep | None, reach: int) -> mx.array:
         as_view = reads_views(self.model)
         shown = tuple(
-            CanvasRow(r.index, r.context(len(r.generated), as_view), r.token_ids, r.remaining)
+            DeferredCanvasRow(
+                r.index, r.context(len(r.generated), as_view), r.token_ids, r.remaining
+            )
             for r in rows
         )
         feedback = (last,) if self.canvas.feedback else ()

@@ -48,11 +48,12 @@ class Row:
         return self.stopping.max_tokens - len(self.generated)
 
     def context(self, count: int, as_view: bool) -> Any:
-        """The prompt and the first `count` tokens after it. The count never falls."""
-        if as_view:
-            return TokenView(self.prompt, self.generated, count)
+        """The prompt and the first `count` tokens after it: a view, or a function for a tuple."""
+        return self.shown((), count) if as_view else lambda: self._as_tuple(count)
+
+    def _as_tuple(self, count: int) -> TokenIds:
         self._context += tuple(self.generated[len(self._context) - len(self.prompt) : count])
-        return self._context
+        return self._context[: len(self.prompt) + count]
 
     def shown(self, tail: TokenIds, count: int | None = None) -> Sequence[int]:
         """A pass's input: the prompt, the tokens after it or their first `count`, and `tail`."""

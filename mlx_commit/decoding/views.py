@@ -1,11 +1,11 @@
 """A row's tokens without a copy, so that a pass costs the same however long the context is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import mlx.core as mx
 
-from mlx_commit.decoding.protocols import TokenIds
+from mlx_commit.decoding.protocols import BlockRow, CanvasRow, TokenIds
 
 
 class TokenView(Sequence[int]):
@@ -74,3 +74,42 @@ def reads_views(reader: object) -> bool:
 
 def as_read_by(reader: object, view: TokenView) -> Any:
     return view if reads_views(reader) else view[:]
+
+
+class _Deferring(tuple[Any, ...]):
+    """A model's row that reads like a plain one, but holds a function in place of its context.
+
+    A tuple cannot grow, so each new context is a whole copy. This makes it only when it is read.
+    """
+
+    @property
+    def context(self) -> TokenIds:
+        context: TokenIds | Callable[[], TokenIds] = super().__getitem__(1)
+        return context() if callable(context) else context
+
+    def __iter__(self) -> Iterator[Any]:
+        row, _, *others = super().__iter__()
+        return iter((row, self.context, *others))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __eq__(self, other: object) -> bool:
+        return tuple(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return tuple(self) != other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{tuple(self)}"
+
+
+class DeferredCanvasRow(_Deferring, CanvasRow):
+    pass
+
+
+class DeferredBlockRow(_Deferring, BlockRow):
+    pass

@@ -12,8 +12,10 @@ import pytest
 
 from mlx_commit import CommitPolicy, Threshold, TopK
 from mlx_commit.decoding import (
+    BlockRow,
     Blocks,
     Canvas,
+    CanvasRow,
     DecodeError,
     DecodeInterrupt,
     PromptLookup,
@@ -329,3 +331,23 @@ def on_canvas(prompts=((1,),), stopping=None, **keywords):
 def test_bad_arguments_raise_at_the_call_by_name(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("loop", "model", "shape", "kind"),
+    [
+        (decode_canvas, chaotic, Canvas, CanvasRow),
+        (decode_blocks, chaotic_blocks, Blocks, BlockRow),
+    ],
+)
+def test_a_models_rows_read_as_plain_tuples_even_later(loop, model, shape, kind):
+    model = Recorded(model)
+    result = loop(model, [(1, 2)], shape(3, VOCAB), Stopping(9)).finish().result
+    for ((row,), *_), step in zip(model.calls, result.steps, strict=True):
+        plain = kind(*row)
+        assert isinstance(row, kind)
+        assert type(row.context) is tuple
+        assert row.context == row[1] == plain.context == step.input_ids[: -len(row[2])]
+        assert plain == row == row._replace(row=0) == pickle.loads(pickle.dumps(row))
+        assert hash(row) == hash(plain)
+        assert str(row.context) in repr(row)
