@@ -143,8 +143,6 @@ class _FixedBlockRow(Row):
         self.rule: AcceptanceRule | None = None
         if isinstance(commit, CommitPolicy):
             self.rule = WithinBudget.of(commit)
-            stop_ids = (*self.stopping.stop_token_ids, *commit.stop_token_ids)
-            self.stopping = dataclasses.replace(self.stopping, stop_token_ids=stop_ids)
         elif commit is not None or blocks.tokens is None:
             self.rule = _DEFAULT_RULE if commit is None else commit
         self._start_block()

@@ -82,8 +82,8 @@ def decode_canvas(
     `jump_failure_budget` below 1 a jump can come up empty. The row then fails: at once where it
     cannot wait, and otherwise after 256 idle steps, or the policy's own limits if they are higher.
 
-    A position that a rule accepts keeps its
-    token, which the model sees, and is committed once all before it are accepted too.
+    A position that a rule accepts keeps its token, which the model sees, and is committed once
+    all before it are accepted too.
 
     `stopping`, `commit` and `sampling` may be lists with one for each prompt. A row's tokens never
     depend on the rest of the batch. `seeds` gives each row its own in place of `sampling.seed`.
@@ -138,10 +138,8 @@ class RollingRow(Row):
         return self._roll(guesses, step)
 
     def _adopt(self, policy: CommitPolicy) -> None:
-        """Make the policy and the stopping agree on the stop ids, and the policy fit the canvas."""
-        stop_ids = tuple(dict.fromkeys((*self.stopping.stop_token_ids, *policy.stop_token_ids)))
-        if policy.stop_token_ids:
-            self.stopping = dataclasses.replace(self.stopping, stop_token_ids=stop_ids)
+        """Give the policy all the row's stop ids, and make it fit the canvas."""
+        stop_ids = self.stopping.stop_token_ids
         limit = policy.max_ponder_steps if self.canvas.waiting_helps else 1
         self.policy = dataclasses.replace(policy, stop_token_ids=stop_ids, max_ponder_steps=limit)
         if self.canvas.waiting_helps:

@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from mlx_commit.contract.settings import INT32_MAX
 from mlx_commit.decoding.protocols import TokenIds
 
 Checked = TypeVar("Checked")
-
-_LARGEST_ID = 2**31 - 1
 
 
 def checked_ids(name: str, token_ids: Any, lowest: int = 0) -> TokenIds:
@@ -25,8 +24,8 @@ def checked_ids(name: str, token_ids: Any, lowest: int = 0) -> TokenIds:
     except TypeError as error:
         raise ValueError(f"{name} must hold integer token ids: {error}") from None
     for token in (min(ids), max(ids)) if ids else ():
-        if not lowest <= token <= _LARGEST_ID:
-            raise ValueError(f"{name} holds {token}, but token ids run from 0 to {_LARGEST_ID}")
+        if not lowest <= token <= INT32_MAX:
+            raise ValueError(f"{name} holds {token}, but token ids run from 0 to {INT32_MAX}")
     return ids
 
 

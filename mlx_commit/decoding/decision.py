@@ -27,7 +27,7 @@ def commit_for_row(commit: Any, place: int, rows: int) -> CommitPolicy | Accepta
 class Decision:
     """The rules of a batch's rows. Those of a kind become one, with its numbers by row."""
 
-    def __init__(self, rules: Sequence[AcceptanceRule | None] = ()) -> None:
+    def __init__(self, rules: Sequence[AcceptanceRule | None]) -> None:
         kinds: dict[Hashable, dict[int, AcceptanceRule]] = defaultdict(dict)
         for place, rule in enumerate(rules):
             if rule is not None:

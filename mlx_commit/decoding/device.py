@@ -1,9 +1,8 @@
-"""The loops' dealings with the device: wired memory, the one wait of a pass, and its timing."""
+"""The loops' dealings with the device: wired memory, timing, and arrays from lists."""
 
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import mlx.core as mx
 
@@ -50,12 +49,6 @@ class Clock:
 
     def __exit__(self, *_: object) -> None:
         self.seconds += time.perf_counter() - self._start
-
-
-def read_back(decision: mx.array, *others: Any) -> Any:
-    """Queue a pass's arrays together, and wait for its decision, which comes back as lists."""
-    mx.async_eval(decision, others)
-    return decision.tolist()
 
 
 def mask_of(rows: Sequence[bytes | bytearray], width: int) -> mx.array:

@@ -9,7 +9,6 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlx_commit import TokenStats, TopTokens
-from mlx_commit.decoding.device import read_back
 
 Alternatives = tuple[tuple[int, float], ...]
 
@@ -54,7 +53,8 @@ class Readout:
 
     def __init__(self, draws: Draws, verdict: mx.array, *others: Any) -> None:
         arrays = [*draws.stats[:5], draws.logprobs, *(draws.top or (None, None))]
-        self.verdict = read_back(verdict, arrays, others)
+        mx.async_eval(verdict, arrays, others)
+        self.verdict: Any = verdict.tolist()
         self._columns: list[Any] = [None if array is None else on_host(array) for array in arrays]
         self._positions = draws.stats.entropy.shape[-1]
         self._top = draws.top.ids.shape[-1] if draws.top else 0

@@ -1,5 +1,6 @@
 """A row's bookkeeping, shared by the loops: what it has committed, and when it ends."""
 
+import dataclasses
 import math
 import random
 from array import array
@@ -29,7 +30,10 @@ class Row:
 
     def __init__(self, index: int, settings: RowSettings) -> None:
         self.index = index
-        self.prompt, self.stopping, self.sampling, _ = settings
+        self.prompt, self.stopping, self.sampling, commit = settings
+        if isinstance(commit, CommitPolicy) and commit.stop_token_ids:
+            stop_ids = dict.fromkeys((*self.stopping.stop_token_ids, *commit.stop_token_ids))
+            self.stopping = dataclasses.replace(self.stopping, stop_token_ids=tuple(stop_ids))
         self.generated: list[int] = []
         self.steps = 0
         self.attempts = 0  # the passes since the last that committed a token

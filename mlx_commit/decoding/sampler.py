@@ -245,11 +245,10 @@ class BatchSampler:
         return self._vocab
 
     def _keys(self, streams: Sequence[int]) -> mx.array | None:
-        if (buffers := self._history.buffers()) is None or not any(streams):
-            return None if buffers is None else buffers.keys
-        return buffers.keys + mx.array(
-            [[n * _STREAM_STRIDE % 2**32, 0] for n in streams], mx.uint32
-        )
+        if (buffers := self._history.buffers()) is None:
+            return None
+        offsets = [[n * _STREAM_STRIDE % 2**32, 0] for n in streams]
+        return buffers.keys + mx.array(offsets, mx.uint32) if any(streams) else buffers.keys
 
     def _options(self, vocab: int) -> dict[str, Any]:
         """The options for each row's next token, but for its key and its lists."""

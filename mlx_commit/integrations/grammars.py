@@ -39,7 +39,10 @@ def matcher(lm: TextModel, grammar: str) -> LLMatcher:
     if not hasattr(lm.tokenizer, "backend_tokenizer") or not lm.stop_token_ids:
         raise ValueError("a grammar needs a model with a tokenizer.json and an end token")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=lm.tokenizer.backend_tokenizer)
-    vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=list(lm.stop_token_ids))
+    try:
+        vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=list(lm.stop_token_ids))
+    except ValueError as error:
+        raise ValueError(f"a grammar cannot be used with this model's tokenizer: {error}") from None
     return LLMatcher(vocabulary, grammar, log_level=0)
 
 

@@ -37,11 +37,9 @@ class Patch:
     def __init__(
         self,
         models: tuple[str, ...],
-        hooks: Iterable[Hook] | None = None,
+        hooks: Iterable[Hook] = (),
         skipped: dict[str, str] | None = None,
     ) -> None:
-        if hooks is None:
-            hooks = (hook for model in models for hook in PARTS[model].hooks)
         self._hooks = tuple(hooks)
         self.models = models
         self.functions = tuple(hook.name for hook in self._hooks)
