@@ -1,19 +1,16 @@
-"""The ``backend`` fixture, which runs a test once on every backend. Choose among them with -k."""
+"""The ``backend`` fixture, which runs a test once on each backend. Choose among them with -k."""
 
 import pytest
 
 from tests.conformance import backends
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "only_on(*kinds): the kinds of backend that a test is for")
-
-
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        labels = backends.labels_by_kind()
-        marker = metafunc.definition.get_closest_marker("only_on")
-        chosen = [label for kind in (marker.args if marker else labels) for label in labels[kind]]
+        only_on, numerics = map(metafunc.definition.get_closest_marker, ("only_on", "numerics"))
+        labels = backends.labels_by_kind(every_build=numerics is not None)
+        kinds = only_on.args if only_on else labels if numerics else backends.USUAL_KINDS
+        chosen = [label for kind in kinds for label in labels[kind]]
         metafunc.parametrize("backend", chosen, indirect=True)
 
 

@@ -13,12 +13,18 @@ from mlx_commit.backends import choice, cpu, dispatch, fallback
 from tests.native import served
 
 
-def labels_by_kind():
+USUAL_KINDS = "fallback", "native", "simulated", "gpu"
+# For what the eager path does in its own way: reading memory, streams and threads.
+with_eager = pytest.mark.only_on(*USUAL_KINDS, "eager")
+
+
+def labels_by_kind(every_build=False):
+    """The native kind is the widest instruction set, or all of them with `every_build`."""
     # A missing native build still gets a label, so that its tests fail instead of vanishing.
     instruction_sets = cpu.instruction_sets() or ["missing"]
     return {
         "fallback": ["fallback"],
-        "native": [f"cpu-{name}" for name in instruction_sets],
+        "native": [f"cpu-{name}" for name in instruction_sets[: None if every_build else 1]],
         "eager": ["cpu-eager"],
         "served": [f"cpu-served-{build}" for build in served.BUILDS],
         "simulated": ["metal-sim"],

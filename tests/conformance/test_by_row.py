@@ -27,7 +27,7 @@ from .logits import assert_describes, checked_stats, expected_for, varied_logits
 from .test_commit_step import checked_step
 from .test_rules import random_proposal
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 VOCAB = 2100
 NUMBERS = {

@@ -13,7 +13,7 @@ from tests.oracle import policy as oracle
 from .arrays import NAN, assert_fields, assert_same, assert_values, to_mlx, to_numpy
 from .canvases import SETTINGS, STOP_IDS, random_step
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 LIMITS = {name: value for name, value in SETTINGS.items() if name != "stop_token_id"}
 POLICY = CommitPolicy(stop_token_ids=STOP_IDS, **LIMITS)

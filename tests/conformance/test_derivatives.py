@@ -10,10 +10,7 @@ from tests.oracle.softmax import distribution
 from .arrays import FLOAT_TYPES, INF, NAN, assert_values, each_float_type, on_host, to_mlx, to_numpy
 
 # Under a transform the eager path gives way to the fallback.
-pytestmark = [
-    pytest.mark.usefixtures("backend"),
-    pytest.mark.only_on("fallback", "native", "simulated", "gpu"),
-]
+pytestmark = pytest.mark.usefixtures("backend")
 # Fused backends share the pure-MLX rule, so the slow simulator need not repeat every case of it.
 shared_rule = pytest.mark.only_on("fallback", "native", "gpu")
 

@@ -13,7 +13,7 @@ from .frequencies import assert_frequencies, assert_independent
 from .logits import expected_for, varied_logits
 from .test_filters import label
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 TARGET = np.log([[0.3, 0.25, 0.2, 0.15, 0.06, 0.04], [0.05, 0.1, 0.4, 0.02, 0.13, 0.3]])
 DRAFTER = np.log([[0.1, 0.45, 0.05, 0.1, 0.28, 0.02]])

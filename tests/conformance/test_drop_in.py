@@ -11,7 +11,7 @@ from tests.oracle import policy as oracle
 from .arrays import INF, NAN, assert_fields, assert_values, each_float_type, on_host, to_mlx
 from .canvases import SETTINGS, STOP_IDS, arguments, random_canvas
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 # Batches either side of where Metal moves an input out of constant memory; canvases either side
 # of a vector, a simdgroup and a threadgroup.

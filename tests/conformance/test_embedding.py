@@ -12,7 +12,7 @@ from .arrays import INF, NAN, assert_same, assert_values, each_float_type, to_ml
 from .logits import expected_for, varied_logits
 from .test_filters import label
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 VOCAB, DIM = 2200, 128
 # In the other rows, points fall exactly on the boundaries between equal tokens.

@@ -12,6 +12,7 @@ from mlx_commit.contract import KERNELS
 from tests.gpu.simulated import simulated_metal
 
 from .arrays import assert_same, primitives, to_numpy
+from .backends import with_eager
 from .canvases import random_step
 from .catalogue import OPS, each_op
 from .logits import LARGE_VOCAB, assert_describes, assert_possible, expected_for, varied_logits
@@ -32,6 +33,7 @@ BOOKKEEPING = {
 
 
 @each_op
+@with_eager
 def test_an_op_is_dispatched_once(backend, op):
     op(*op.inputs())
     assert len(backend.launches) == op.launches
@@ -85,7 +87,6 @@ def test_other_numbers_compile_no_new_kernel():
 
 
 @each_op
-@pytest.mark.only_on("fallback", "native", "simulated", "gpu")
 def test_an_op_evaluates_nothing(op):
     pending = [mx.maximum(x, x) for x in op.inputs()]
     outputs = op(*pending)
@@ -93,6 +94,7 @@ def test_an_op_evaluates_nothing(op):
 
 
 @each_op
+@with_eager
 def test_an_op_on_another_stream_waits_for_its_inputs(op):
     inputs = op.inputs()
     delay = mx.exp(mx.zeros(100_000)).sum()
@@ -119,6 +121,7 @@ def test_large_launches_from_several_threads_share_the_helpers():
         assert all(result == expected for result in pool.map(entropies, range(40)))
 
 
+@with_eager
 def test_ops_from_several_threads(backend):
     device, ops = mx.default_device(), list(OPS.values())
     # Large enough that the native backend shares it among its own threads.

@@ -29,7 +29,7 @@ from .logits import (
     varied_rows,
 )
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 # How far rounding may move a boundary: of the mass for top_p, and relatively for min_p.
 SLACK = 1e-5

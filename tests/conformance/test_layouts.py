@@ -6,7 +6,8 @@ import pytest
 from mlx_commit import token_probabilities, token_stats, top_two_margin
 
 from .arrays import NAN, assert_same, each_float_type, to_mlx, to_numpy
-from .catalogue import each_op
+from .backends import with_eager
+from .catalogue import OPS, each_op
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -38,14 +39,24 @@ def broadcast(x):
     return mx.broadcast_to(x[2:3], x.shape)
 
 
-@each_op
-@pytest.mark.parametrize("view", [sliced, transposed, backwards, strided, broadcast])
-def test_views(op, view):
+# Each op meets the view that has an offset and gaps. The others meet each kind of operand.
+VIEWS = [(name, sliced) for name in OPS] + [
+    (name, view)
+    for name in ("commit_step", "by_row", "verify")
+    for view in (transposed, backwards, strided, broadcast)
+]
+
+
+@with_eager
+@pytest.mark.parametrize(("name", "view"), VIEWS)
+def test_views(name, view):
+    op = OPS[name]
     views = [view(x) for x in op.inputs()]
     assert_same(op(*views), op(*map(copied, views)))
 
 
 @each_op
+@with_eager
 def test_inputs_are_left_unchanged(op):
     inputs = op.inputs()
     before = [copied(x) for x in inputs]
@@ -67,6 +78,7 @@ LOGIT_VIEWS = {
 
 
 @each_float_type
+@pytest.mark.numerics
 def test_views_of_logits_whose_rows_are_not_aligned(dtype):
     key = mx.random.key(0)
     logits = mx.random.normal((3, 4, 4103), key=key).astype(dtype)
@@ -75,6 +87,7 @@ def test_views_of_logits_whose_rows_are_not_aligned(dtype):
 
 
 @pytest.mark.parametrize("function", [token_probabilities, top_two_margin])
+@pytest.mark.numerics
 def test_views_of_logits_under_a_cutoff(function):
     logits = mx.random.normal((3, 4, 203), key=mx.random.key(0))
     for view in LOGIT_VIEWS.values():

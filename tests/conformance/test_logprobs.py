@@ -10,7 +10,7 @@ from .arrays import INF, NAN, assert_same, assert_values, each_float_type, to_ml
 from .logits import LARGE_VOCAB, expected_for, varied_logits
 from .test_filters import label
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 OPTIONS = [
     {},

@@ -9,7 +9,7 @@ from mlx_commit import token_probabilities, top_two_margin
 from .arrays import INF, NAN, assert_values, each_float_type, to_mlx, to_numpy, type_name
 from .logits import LARGE_VOCAB, PROBABILITY_TOLERANCE, expected_for, varied_logits
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 # Half a unit in the last place, and the smallest step.
 ROUNDING = {mx.float32: (0, 1e-30), mx.float16: (2**-11, 2**-24), mx.bfloat16: (2**-8, 1e-30)}

@@ -9,6 +9,7 @@ import mlx_commit
 from tests.recorded.calls import load
 
 from .arrays import assert_same
+from .backends import with_eager
 
 CALLS = [
     pytest.param(module, call, outcome, id=f"{name}-{call.function}-{call.label}")
@@ -18,6 +19,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("module", "call", "outcome"), CALLS)
+@with_eager
 def test_recorded_call(backend, module, call, outcome):
     with backend.rare_form(call.rare or (backend.eager and call.transform is not None)):
         if isinstance(outcome, str):

@@ -10,7 +10,7 @@ from .arrays import INF, NAN, assert_same, assert_values, each_float_type, to_ml
 from .logits import assert_describes, checked_stats, expected_for, varied_logits
 from .test_filters import check_cutoff
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 
 def bitmask(flags, dtype=np.int32):

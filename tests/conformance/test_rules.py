@@ -21,7 +21,7 @@ from tests.oracle import acceptance as oracle
 from .arrays import INF, NAN, assert_same, assert_values, to_mlx, to_numpy
 from .logits import varied_logits
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 ORACLES = {
     Threshold: oracle.threshold,

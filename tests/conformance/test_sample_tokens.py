@@ -11,7 +11,7 @@ from .frequencies import assert_frequencies
 from .logits import expected_for, varied_logits
 from .test_filters import label
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 KEY = mx.random.key(0)
 OPTIONS = [

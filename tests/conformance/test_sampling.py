@@ -12,7 +12,7 @@ from .arrays import INF, assert_same, to_mlx, to_numpy
 from .frequencies import assert_frequencies, assert_independent
 from .logits import LARGE_VOCAB, expected_for, varied_logits
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 COIN = np.array([0.4, 0.3, 0.2, 0.1])
 

@@ -25,7 +25,6 @@ from .arrays import (
 from .logits import expected_for, varied_logits
 
 pytestmark = pytest.mark.usefixtures("backend")
-with_rules = pytest.mark.only_on("fallback", "native", "simulated", "gpu")
 # The chunks are the same on every backend, so the slow simulator need not repeat every case.
 chunked = pytest.mark.only_on("fallback", "native", "gpu")
 
@@ -57,6 +56,7 @@ def launched(logits, ids, cotangents, **options):
 @pytest.mark.only_on("native", "served", "simulated", "gpu")
 @each_float_type
 @pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "temperature": 0.7}], ids=str)
+@pytest.mark.numerics
 def test_the_backward_kernel(backend, dtype, options):
     logits, rng = varied_logits(4500, dtype), np.random.default_rng(0)
     ids = np.c_[to_numpy(logits).argmax(axis=1), rng.integers(0, 4500, (12, 2)), [4499] * 12]
@@ -71,7 +71,6 @@ def test_the_backward_kernel(backend, dtype, options):
         assert_values(gradient, expected, 2e-7, mx.finfo(dtype).eps / 2 + 1e-4)
 
 
-@with_rules
 def test_the_backward_pass_at_its_limits():
     x = to_mlx([[0, -300, -INF], [400, 352, INF]], mx.float16)
     ids, ones = np.array([[1], [1]]), np.ones((2, 1))
@@ -89,7 +88,6 @@ def test_the_backward_pass_at_its_limits():
     assert mx.isnan(pulled(to_mlx([1, NAN, 0]), mx.array(0), mx.array(1.0))).all()
 
 
-@with_rules
 def test_the_gradient_may_take_the_memory_of_the_logits():
     logits, ids = varied_logits(4500), mx.full(12, 2250)
     mx.eval(logits)
@@ -101,6 +99,7 @@ def test_the_gradient_may_take_the_memory_of_the_logits():
 
 
 @pytest.mark.parametrize("options", [{}, {"suppress_ids": [2]}], ids=str)
+@pytest.mark.numerics
 def test_ignored_ids_give_zero_and_no_gradient(backend, options):
     logits = to_mlx([[1, 2, -INF], [NAN, 0, 0], [-INF] * 3, [3, 1, 0]], mx.bfloat16)
     p = expected_for(logits).probabilities[0]
@@ -120,7 +119,6 @@ def test_ignored_ids_give_zero_and_no_gradient(backend, options):
     assert token_logprobs(logits[0], mx.array(156, mx.uint8), ignore_index=-100).item() == -INF
 
 
-@with_rules
 def test_the_gradient_has_derivatives_and_maps():
     values = np.random.default_rng(0).standard_normal((2, 3, 9))
     logits, ids = to_mlx(values), np.array([[4], [0], [8]])

@@ -18,7 +18,7 @@ from .logits import (
     varied_logits,
 )
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
 
 # Either side of a vector, a simdgroup, a threadgroup and the likely tile sizes.
 VOCABS = (1, 2, 3, 7, 8, 9, 17, 31, 33, 63, 64, 65, 255, 257, 1023, 1024, 1025, 2049, 4096, 8193)

@@ -9,6 +9,7 @@ from mlx_commit import CommitPolicy, CommitState, commit_step, token_stats
 from tests.oracle.softmax import distribution
 
 from .arrays import INF, assert_same, assert_values, to_mlx, to_numpy
+from .backends import with_eager
 from .canvases import random_step
 from .catalogue import DRAWING_OPS, OPS, each_op
 from .logits import assert_describes, expected_for, varied_logits
@@ -18,10 +19,6 @@ from .logits import assert_describes, expected_for, varied_logits
 def _traced(backend):
     with backend.traced():
         yield
-
-
-# Under a transform the eager path gives way to the fallback, and would only be compared with that.
-own_rules = pytest.mark.only_on("fallback", "native", "simulated", "gpu")
 
 
 def assert_alike(result, expected):
@@ -107,7 +104,6 @@ def test_shapeless_compile_refuses_shapes_that_no_longer_fit():
         draw(mx.zeros((2, 8)))
 
 
-@own_rules
 def test_a_whole_step_compiles_with_its_named_tuples():
     policy = CommitPolicy(max_ponder_steps=2)
 
@@ -124,14 +120,12 @@ def test_a_whole_step_compiles_with_its_named_tuples():
 
 
 @each_op
-@own_rules
 def test_vmap(op):
     cases = [op.inputs(seed) for seed in range(3)]
     assert_alike(mx.vmap(op)(*stacked(cases)), stacked(op(*inputs) for inputs in cases))
 
 
 @each_op
-@own_rules
 def test_vmap_of_one_input_at_a_time(backend, op):
     shared, other = op.inputs(), op.inputs(seed=1)
     # Fused backends share one rule, so the slow simulator need not repeat every case of it.
@@ -146,14 +140,12 @@ def test_vmap_of_one_input_at_a_time(backend, op):
 
 
 @each_op
-@own_rules
 def test_nested_vmap(op):
     grid = [[op.inputs(2 * row + column) for column in range(2)] for row in range(2)]
     expected = stacked(stacked(op(*inputs) for inputs in row) for row in grid)
     assert_alike(mx.vmap(mx.vmap(op))(*stacked(map(stacked, grid))), expected)
 
 
-@own_rules
 def test_vmap_over_keys_alone_and_over_single_rows():
     logits, keys = varied_logits(77), mx.random.split(mx.random.key(0), 12)
 
@@ -165,6 +157,7 @@ def test_vmap_over_keys_alone_and_over_single_rows():
     assert_alike(mx.vmap(draw)(logits, keys), draw(logits, keys))
 
 
+@with_eager
 def test_vmap_over_positions():
     tokens, lengths = OPS["first_stop"].inputs()
     positions = mx.stack([mx.arange(9), mx.arange(9)[::-1]])[:, None]
@@ -177,6 +170,7 @@ def test_vmap_over_positions():
     assert_same(mx.vmap(first_stop)(positions), stacked(map(first_stop, positions)))
 
 
+@with_eager
 def test_gradients_of_confidence_compose_with_vmap_and_grad():
     p, entropy = mx.linspace(0.1, 0.9, 9), mx.full(9, 1.5)
 
@@ -196,6 +190,7 @@ def test_gradients_of_confidence_compose_with_vmap_and_grad():
     assert_values(mx.grad(lambda p: mx.grad(confidence)(p).sum())(p), curvature, rtol=1e-3)
 
 
+@with_eager
 def test_a_loss_may_be_masked_by_a_decision():
     stats, state, limits = random_step(8, 9)
     policy = CommitPolicy(max_ponder_steps=2)
@@ -212,7 +207,6 @@ def test_a_loss_may_be_masked_by_a_decision():
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "temperature": 0.7, "top_k": 9}], ids=str)
-@own_rules
 def test_derivatives_of_the_statistics(options):
     rng, key = np.random.default_rng(0), mx.random.key(0)
     logits = to_numpy(to_mlx(rng.standard_normal((8, 30)) * 2))

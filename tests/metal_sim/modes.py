@@ -60,6 +60,6 @@ MODES = {
             reversed=True,
             detects_races=True,
         ),
-        Mode("fast", ("-O2",), poison=0xA5),
+        Mode("fast", ("-O0",), poison=0xA5),  # Most kernels take longer to build than to run.
     )
 }

@@ -1,4 +1,4 @@
-"""One source that MLX generated: linted at once, and built for a mode when first run in it."""
+"""One source that MLX generated, which is built for a mode when first run in it."""
 
 import functools
 
@@ -15,7 +15,7 @@ _WORKERS = {name: Worker(mode) for name, mode in MODES.items()}
 
 
 class Program:
-    def __init__(self, source):
+    def __init__(self, source, linted):
         if not source.isascii():
             raise KernelError("the source is not ASCII")
         self.source = source
@@ -24,7 +24,8 @@ class Program:
         self._buffer_names = buffer_names(source)
         if len(self._buffer_names) > MAX_BUFFERS:
             raise KernelError(f"{len(self._buffer_names)} buffers, of at most {MAX_BUFFERS}")
-        lint(translated)
+        if linted:
+            lint(translated)
         self.text = check_pointer_casts(translated)
         self._libraries = {}
 

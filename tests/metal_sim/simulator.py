@@ -24,13 +24,14 @@ class Simulator:
     """Runs every launch in each of `modes`, whose outputs must agree.
 
     `launches` holds the name of each kernel that has been evaluated, in order, and `sources` each
-    distinct source that MLX has generated.
+    distinct source that MLX has generated. A source is linted at the call, unless `linted` is false.
     """
 
-    def __init__(self, modes=("sanitize", "race")):
+    def __init__(self, modes=("sanitize", "race"), linted=True):
         if not modes or not set(modes) <= set(MODES):
             raise ValueError(f"modes must be some of {tuple(MODES)}, not {modes!r}")
         self.modes = tuple(modes)
+        self.linted = linted
         self.launches = []
         self.sources = set()
 
@@ -79,7 +80,7 @@ class _Kernel:
         grid, threadgroup = tuple(launch["grid"]), tuple(launch["threadgroup"])
         with self._named_errors():
             _check_dispatch(grid, threadgroup)
-            program = load_program(source)
+            program = load_program(source, self._simulator.linted)
 
         # `run` must not hold the input arrays: they may be a transformation's placeholders.
         input_types = [(array.shape, array.dtype) for array in inputs]

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from tests.metal_sim.errors import KernelError
-from tests.metal_sim.toolchain import clang
+from tests.metal_sim.toolchain import build
 
 _SIGNATURE = re.compile(r"\[\[kernel\]\] void (\w+)\((.*?\]\])\) \{", re.DOTALL)
 _PARAMETER = re.compile(r"\s*(.+) (\w+) \[\[(\w+)")
@@ -55,7 +55,8 @@ def _preprocess(source):
     # The prelude already holds all that the simulator knows of Metal's headers.
     source = re.sub(r"#include <metal_\w+>", "", source)
     macros = ("-undef", "-D__METAL__", "-D__METAL_VERSION__=310")
-    return clang("-E", "-nostdinc", *macros, "-xc++", "-", source=f'#line 1 "kernel"\n{source}')
+    source = f'#line 1 "kernel"\n{source}'
+    return build("expanded", "-E", "-nostdinc", *macros, "-xc++", "-", source=source).read_text()
 
 
 def _parameters(source):

@@ -80,9 +80,10 @@ def _contents(x):
 @functools.cache
 def served_backend(build):
     if build == "wide":
-        _require_sanitizers()
-        flags = f"-O1 -DMLX_COMMIT_LANES=16 {_SANITIZERS}"
-        return ServedBackend([_compile(f"-DCMAKE_CXX_FLAGS={flags}")])
+        # Optimised, or with its inlining forced, it would take longer to build than to test.
+        flags = f"-O0 -Dalways_inline= -DMLX_COMMIT_LANES=16 {_SANITIZERS}"
+        options = f"-DCMAKE_CXX_COMPILER={_sanitizing_compiler()}", f"-DCMAKE_CXX_FLAGS={flags}"
+        return ServedBackend([_compile(*options)])
 
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("NEON is cross-compiled only on x86-64 Linux")
@@ -90,19 +91,21 @@ def served_backend(build):
     server = _compile(
         f"-DCMAKE_CXX_COMPILER={require_program('aarch64-linux-gnu-g++')}",
         *("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"),
-        *("-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
+        *("-DCMAKE_CXX_FLAGS=-O1", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
     )
     backend = ServedBackend([emulator, server])
     assert backend.instruction_set == "neon"
     return backend
 
 
-def _require_sanitizers():
+def _sanitizing_compiler():
+    compiler = require_program("clang++-19", "c++")  # GCC takes twice as long.
     with tempfile.TemporaryDirectory() as folder:
-        command = [require_program("c++"), *_SANITIZERS.split(), "-x", "c++", "-"]
+        command = [compiler, *_SANITIZERS.split(), "-x", "c++", "-"]
         probe = subprocess.run(command, input=b"int main() {}", cwd=folder, capture_output=True)
     if probe.returncode:
-        missing("the C++ compiler's sanitizer runtime is not installed")
+        missing(f"the sanitizer runtime of {compiler} is not installed")
+    return compiler
 
 
 def _compile(*options):

@@ -1,6 +1,7 @@
 #include "race_detector.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -21,7 +22,9 @@ struct Access {
   Distance spread;
   bool atomic;
 
-  bool operator==(const Access&) const = default;
+  bool operator==(const Access& other) const {
+    return std::bit_cast<uint64_t>(*this) == std::bit_cast<uint64_t>(other);
+  }
 };
 
 struct History {
@@ -70,8 +73,9 @@ Distance distance(const Access& past, unsigned thread, const Barriers& passed) {
   return past.thread != thread ? Distance::simdgroup : past.spread;
 }
 
-void record(Region& region, size_t offset, bool writes, bool atomic) {
-  History& history = region.bytes[offset];
+// A byte's history once this access, which must not race with it, is added.
+History extended(const Region& region, size_t offset, bool writes, bool atomic) {
+  const History history = region.bytes[offset];
   unsigned thread = current_thread();
   const Barriers& passed = barriers[region.memory == Memory::threadgroup];
   auto check = [&](const Access& past, const char* past_kind) {
@@ -88,10 +92,11 @@ void record(Region& region, size_t offset, bool writes, bool atomic) {
   } else if (history.write.time == 0 && region.memory != Memory::initialised_output) {
     fail("uninitialised read of `%s` at byte %zu, by thread %u", region.name, offset, thread);
   }
-  Access& last = writes ? history.write : history.read;
+  const Access last = writes ? history.write : history.read;
   Distance spread = distance(last, thread, passed);
-  last = {now, static_cast<uint16_t>(thread), spread,
-          atomic && (spread == Distance::ordered || last.atomic)};
+  Access own = {now, static_cast<uint16_t>(thread), spread,
+                atomic && (spread == Distance::ordered || last.atomic)};
+  return writes ? History{own, history.read} : History{history.write, own};
 }
 
 void access(const void* pointer, size_t size, bool writes, bool atomic = false) {
@@ -106,10 +111,10 @@ void access(const void* pointer, size_t size, bool writes, bool atomic = false) 
     // The bytes of one value nearly always share their history, and so their verdict.
     size_t end = std::min(start + size, region.size);
     for (size_t offset = start; offset < end;) {
-      History before = region.bytes[offset];
-      record(region, offset, writes, atomic);
-      for (++offset; offset < end && region.bytes[offset] == before; ++offset) {
-        region.bytes[offset] = region.bytes[offset - 1];
+      const History before = region.bytes[offset];
+      const History after = extended(region, offset, writes, atomic);
+      for (; offset < end && region.bytes[offset] == before; ++offset) {
+        region.bytes[offset] = after;
       }
     }
     return;
