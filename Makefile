@@ -42,9 +42,10 @@ demo: setup
 	@echo
 	$(WITH_BLAS) TRANSFORMERS_VERBOSITY=error $(BIN)/python examples/demo.py
 
-# Workers that each start a pool of BLAS threads only get in one another's way.
+# A worker for each core, unless ARGS="-n 0". Pools of BLAS threads would only get in their way.
 test: setup
-	$(WITH_BLAS) OPENBLAS_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest $(ARGS)
+	$(WITH_BLAS) OPENBLAS_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" \
+	$(BIN)/python -m pytest --numprocesses logical --dist worksteal $(ARGS)
 
 test-install: setup
 	$(WITH_BLAS) $(BIN)/python -m pytest tests/install/scenarios.py $(ARGS)

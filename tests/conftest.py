@@ -1,5 +1,6 @@
 """The ``backend`` fixture, which runs a test once on each backend. Choose among them with -k."""
 
+import mlx.core as mx
 import pytest
 
 from tests.conformance import backends
@@ -16,5 +17,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def backend(request):
-    with backends.running(request.param) as running:
+    with backends.running(request.param, _simulator_modes(request.node)) as running:
         yield running
+
+
+def _simulator_modes(test):
+    if marker := test.get_closest_marker("modes"):
+        return marker.args
+    # float16 differs from bfloat16 only in how a number is converted.
+    is_half = any(x is mx.float16 for x in test.callspec.params.values())
+    return backends.about_types.args if is_half else backends.STRICT

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from mlx_commit.contract.settings import INT32_MAX
+from mlx_commit.contract.constants import INT32_MAX
 from mlx_commit.decoding.protocols import TokenIds
 
 Checked = TypeVar("Checked")

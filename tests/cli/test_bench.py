@@ -96,7 +96,7 @@ def test_an_interrupted_run_keeps_its_rows(bench):
 
 
 def test_a_gpu_compares_threadgroup_sizes(bench):
-    with simulated_metal(["sanitize"]) as simulator:
+    with simulated_metal(["race"]) as simulator:
         backend = BACKENDS["metal"]
         with mock.patch.object(backend, "threadgroups", wraps=backend.threadgroups) as resized:
             status, out, _ = bench("--backend", "metal", workloads=[RULE])

@@ -10,12 +10,16 @@ import pytest
 
 import mlx_commit
 from mlx_commit.backends import choice, cpu, dispatch, fallback
+from tests.gpu.simulated import STRICT, simulated_metal
 from tests.native import served
-
 
 USUAL_KINDS = "fallback", "native", "simulated", "gpu"
 # For what the eager path does in its own way: reading memory, streams and threads.
 with_eager = pytest.mark.only_on(*USUAL_KINDS, "eager")
+# Each mode of the simulator is another build. A type changes what overflows, but not what races.
+about_types = pytest.mark.modes("sanitize")
+# One launch on many like rows. The other tests put the same code under the slower sanitizers.
+many_draws = pytest.mark.modes("race")
 
 
 def labels_by_kind(every_build=False):
@@ -81,15 +85,13 @@ class Running:
 
 
 @contextmanager
-def running(label):
+def running(label, modes=STRICT):
     state = Running(label)
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(mx.stream(mx.gpu if label in ("metal", "cuda") else mx.cpu))
         if state.simulated:
-            from tests.gpu.simulated import simulated_metal
-
-            enter(simulated_metal())
+            enter(simulated_metal(modes))
         elif label.startswith("cpu-served"):
             backend = served.served_backend(label.removeprefix("cpu-served-"))
             enter(mock.patch.dict(choice.BACKENDS, cpu=backend))

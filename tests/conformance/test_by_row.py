@@ -22,6 +22,7 @@ from mlx_commit import (
 )
 
 from .arrays import INF, NAN, assert_same, leaves, to_mlx
+from .backends import about_types
 from .canvases import random_step
 from .logits import assert_describes, checked_stats, expected_for, varied_logits
 from .test_commit_step import checked_step
@@ -115,6 +116,7 @@ def test_a_bad_entry_spoils_its_row_alone(name, recent_ids):
 
 
 @pytest.mark.parametrize("dtype", [mx.uint8, mx.uint32, mx.int64], ids=str)
+@about_types
 def test_top_k_of_any_integer_type(dtype):
     logits = mx.random.normal((3, 50), key=mx.random.key(0))
     kept = token_probabilities(logits, top_k=mx.array([2, 0, mx.iinfo(dtype).max], dtype)) > 0

@@ -11,6 +11,7 @@ from mlx_commit import CommitDecision, CommitPolicy, CommitState, commit_step, t
 from tests.oracle import policy as oracle
 
 from .arrays import NAN, assert_fields, assert_same, assert_values, to_mlx, to_numpy
+from .backends import about_types
 from .canvases import SETTINGS, STOP_IDS, random_step
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
@@ -98,6 +99,7 @@ def test_each_limit_alone():
         checked_step(stats, state, POLICY, **{name: limit})
 
 
+@about_types
 def test_other_dtypes_promote_as_in_the_selection():
     stats, state, limits = random_step(40, 19)
     stats = stats._replace(

@@ -8,6 +8,7 @@ import mlx_commit as mc
 from tests.oracle.softmax import distribution
 
 from .arrays import FLOAT_TYPES, INF, NAN, assert_values, each_float_type, on_host, to_mlx, to_numpy
+from .backends import about_types
 
 # Under a transform the eager path gives way to the fallback.
 pytestmark = pytest.mark.usefixtures("backend")
@@ -195,6 +196,7 @@ def test_the_derivatives_of_settings(name, setting):
 
 
 @each_float_type
+@about_types
 def test_a_nearly_certain_token_has_the_gradient_of_its_rivals(dtype):
     leads = [6, 8, 9] if dtype == mx.float16 else [6, 8, 20, 60]
     x = to_mlx([[0, lead, 0] for lead in leads], dtype)

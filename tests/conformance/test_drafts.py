@@ -9,6 +9,7 @@ from mlx_commit.ops import drafts
 from tests.oracle.softmax import distribution
 
 from .arrays import INF, NAN, assert_same, to_mlx, to_numpy
+from .backends import many_draws
 from .frequencies import assert_frequencies, assert_independent
 from .logits import expected_for, varied_logits
 from .test_filters import label
@@ -50,6 +51,7 @@ OPTIONS = [
 
 @pytest.mark.parametrize("certain", [False, True], ids=["sampled", "certain"])
 @pytest.mark.parametrize("options", OPTIONS, ids=label)
+@many_draws
 def test_tokens_follow_the_target(backend, options, certain):
     ids, lengths, p, q = verified(800 if backend.simulated else 20000, 6, certain, **options)
     assert_frequencies(ids[:, 0], p[0])
@@ -137,6 +139,7 @@ each_method = pytest.mark.parametrize("method", ["token", "block"])
 
 @each_method
 @pytest.mark.parametrize("options", CHAINS, ids=label)
+@many_draws
 def test_sequences_follow_a_markov_chain(backend, options, method):
     chain = Chain(**options)
     assert_frequencies(chain.sample(150 if backend.simulated else 20000, method)[0], chain.exact())
@@ -153,6 +156,7 @@ def test_so_they_do_by_the_whole_pass_and_a_planted_bias_is_caught(backend, monk
     assert_frequencies(chain.sample(count, method)[0], chain.exact())
 
 
+@many_draws
 def test_blocks_keep_as_many_as_their_definition_says(backend):
     """The example of Sun and others: 11/9 of two drafts, where the token method keeps 10/9."""
     count = 900 if backend.simulated else 20000
@@ -202,6 +206,7 @@ def test_settings_and_masks_by_row_and_by_position(method):
     assert found.lengths.tolist() == [3] * 5 + [2]
 
 
+@many_draws
 def test_successive_tokens_are_independent(backend):
     count, p = 600 if backend.simulated else 8000, np.array([0.5, 0.3, 0.2])
     logits = mx.broadcast_to(to_mlx(np.log(p)), (count, 3, 3))

@@ -9,6 +9,7 @@ from mlx_commit.compat import mk1
 from tests.oracle import policy as oracle
 
 from .arrays import INF, NAN, assert_fields, assert_values, each_float_type, on_host, to_mlx
+from .backends import about_types
 from .canvases import SETTINGS, STOP_IDS, arguments, random_canvas
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
@@ -56,6 +57,7 @@ def test_settings_that_magnify_rounding(backend, name, value):
 
 
 @each_float_type
+@about_types
 def test_confidence_of_each_float_type(dtype):
     p, entropy = (to_mlx(x, dtype) for x in confidence_inputs())
     expected = oracle.confidence(**on_host({"p": p, "entropy": entropy}))
@@ -197,6 +199,7 @@ def test_numpy_integers_are_stop_ids():
         assert first_stops(mx.arange(8), stop_ids) == 4
 
 
+@about_types
 def test_a_stop_id_that_the_dtype_cannot_hold_never_matches():
     signed = mx.array([0, 7, -1, -(2**31), 2, 2, 2, 2])
     assert first_stops(signed, [2**32 + 7, 2**32 - 1, 2**31, 2**32, 2**70, 2**64 - 1]) == 8

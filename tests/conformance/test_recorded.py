@@ -9,7 +9,7 @@ import mlx_commit
 from tests.recorded.calls import load
 
 from .arrays import assert_same
-from .backends import with_eager
+from .backends import about_types, with_eager
 
 CALLS = [
     pytest.param(module, call, outcome, id=f"{name}-{call.function}-{call.label}")
@@ -20,6 +20,7 @@ CALLS = [
 
 @pytest.mark.parametrize(("module", "call", "outcome"), CALLS)
 @with_eager
+@about_types
 def test_recorded_call(backend, module, call, outcome):
     with backend.rare_form(call.rare or (backend.eager and call.transform is not None)):
         if isinstance(outcome, str):

@@ -19,6 +19,7 @@ from mlx_commit import (
 from tests.oracle import acceptance as oracle
 
 from .arrays import INF, NAN, assert_same, assert_values, to_mlx, to_numpy
+from .backends import about_types
 from .logits import varied_logits
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.numerics]
@@ -110,6 +111,7 @@ def test_a_single_short_row():
 
 
 @pytest.mark.parametrize("rule", [Threshold(), TopK(5)], ids=repr)
+@about_types
 def test_narrow_floats(rule):
     for dtype in (mx.bfloat16, mx.float16):
         check(rule, *random_proposal(30, 33, dtype))

@@ -7,6 +7,7 @@ import pytest
 from mlx_commit import sample_tokens, token_stats
 
 from .arrays import INF, NAN, assert_same, assert_values, to_mlx, to_numpy
+from .backends import many_draws
 from .frequencies import assert_frequencies
 from .logits import expected_for, varied_logits
 from .test_filters import label
@@ -40,6 +41,7 @@ def test_the_draw_follows_the_options_and_the_report_the_chosen_distribution(opt
 
 
 @pytest.mark.parametrize("temperature", [0.5, 4.0])
+@many_draws
 def test_draws_across_tiles_come_at_their_rate(backend, temperature):
     row = np.full(6200, -INF, np.float32)
     row[[5, 2100, 6199]], row[4200:4230] = (1, 0.5, 0), -2

@@ -9,6 +9,7 @@ import pytest
 from mlx_commit import token_stats, use_backend
 
 from .arrays import INF, assert_same, to_mlx, to_numpy
+from .backends import many_draws
 from .frequencies import assert_frequencies, assert_independent
 from .logits import LARGE_VOCAB, expected_for, varied_logits
 
@@ -41,6 +42,7 @@ def affordable(backend, native, fallback, simulated):
     ],
     ids=["plain", "softcap", "top-k-top-p", "edits-min-p"],
 )
+@many_draws
 def test_draws_follow_the_distribution(backend, options):
     row = np.random.default_rng(0).standard_normal(37) * 1.5
     count = affordable(backend, 50_000, 3000, 1000)
@@ -61,6 +63,7 @@ def test_draws_weigh_tiles_with_different_maxima(backend):
     assert_frequencies(draws(row, (count,)), probabilities(row))
 
 
+@many_draws
 def test_the_far_tail_gets_its_share(backend):
     # Half of the mass lies in tokens that each hold less than 2**-18 of it.
     vocab = LARGE_VOCAB if backend.fused and not backend.simulated else 16384
@@ -73,6 +76,7 @@ def test_the_far_tail_gets_its_share(backend):
         assert_frequencies(digit, np.full(8, 1 / 8))
 
 
+@many_draws
 def test_rare_tokens_are_neither_starved_nor_favoured(backend):
     count = affordable(backend, 1_000_000, 20_000, 2000)
     row = np.log([20 / count, 1, 1e-12, 1e-12, 20 / count, 1e-12, 1e-30, 20 / count])
@@ -81,6 +85,7 @@ def test_rare_tokens_are_neither_starved_nor_favoured(backend):
     assert_frequencies(sampled, probabilities(row))
 
 
+@many_draws
 def test_the_choice_within_a_tile_is_independent_of_the_choice_of_tile(backend):
     row = np.full(8200, -INF)
     spots = np.add.outer([0, 4096, 8192], [0, 3, 7]).ravel()
@@ -88,6 +93,7 @@ def test_the_choice_within_a_tile_is_independent_of_the_choice_of_tile(backend):
     assert_frequencies(draws(row, (affordable(backend, 5000, 200, 200),)), probabilities(row))
 
 
+@many_draws
 def test_positions_rows_and_keys_draw_independently():
     row, shape = np.log(COIN), (16, 40)
     first = draws(row, shape, key=0)
@@ -122,6 +128,7 @@ def test_per_row_keys_make_a_row_independent_of_its_batch(vocab, positions, opti
         assert_same(part, [field[rows] for field in whole])
 
 
+@many_draws
 def test_a_row_is_the_same_alone_as_in_a_batch_that_fills_the_machine(backend):
     batch, vocab = affordable(backend, (600, 70_001), (40, 9001), (150, 9001))
     row = varied_logits(vocab, names=["normal"])

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,7 +66,9 @@ def _library():
     folder = _wheels() / "nvidia/cu13/lib"
     for builtins in folder.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(builtins)
-    return ctypes.CDLL(folder / "libnvrtc.so.13")
+    library = ctypes.CDLL(folder / "libnvrtc.so.13")
+    library.nvrtcSetPCHHeapSize(ctypes.c_size_t(1 << 29))  # MLX's headers take 316 MB.
+    return library
 
 
 @functools.cache
@@ -79,6 +82,12 @@ def _mlx_headers():
         text = library[library.rfind(b"\0", 0, at) + 1 : library.find(b"\0", at)]
         headers[f"mlx/backend/cuda/device/{name}".encode()] = text
     return headers
+
+
+@functools.cache
+def _precompiled_headers():
+    """MLX's headers take longer to parse than most kernels take to compile."""
+    return tempfile.TemporaryDirectory()
 
 
 @functools.cache
@@ -124,6 +133,8 @@ def compile_source(source, architecture="sm_90a"):
         f"--gpu-architecture={architecture}",
         *(f"--include-path={_wheels() / folder}" for folder in includes),
         "--ptxas-options=--verbose",
+        "--pch",
+        f"--pch-dir={_precompiled_headers().name}",
     ]
 
     def strings(values):

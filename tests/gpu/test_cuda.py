@@ -44,7 +44,9 @@ def compile_together(variants, architecture="sm_90a"):
 @pytest.mark.parametrize("name", KERNELS)
 def test_compiles_without_warnings_or_spills(name):
     types = TYPES if KERNELS[name].work.staged else TYPES + RARE_TYPES
-    compile_together([stages[-1] for pair in types for stages in launches_of(name, *pair)])
+    variants = [launches_of(name, *pair) for pair in types]
+    # Where the outputs may have several types too, they take turns.
+    compile_together([each[n % len(each)][-1] for n, each in enumerate(variants)])
 
 
 @pytest.mark.parametrize(

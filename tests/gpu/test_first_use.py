@@ -23,10 +23,10 @@ COMPILE_ERROR = "metal::precise::pow", "metal::precise::power"
 
 
 @contextmanager
-def metal_with(old="", new="", only=""):
+def metal_with(old="", new="", only="", linted=True):
     """Make a new Metal backend the automatic choice, with one edit to all kernels or `only` one."""
     require_simulator()
-    simulator = Simulator(("fast",))
+    simulator = Simulator(("fast",), linted)
 
     edited = []
 
@@ -246,7 +246,7 @@ FAULTS = {
 
 def assert_noticed(name, *edit):
     kernel = KERNELS[name]
-    with metal_with(*edit):
+    with metal_with(*edit, linted=False):
         fault = selfcheck.find_fault(
             lambda *call: BACKENDS["metal"].launch(kernel, *call, mx.cpu, True),
             usual_variant(kernel),

@@ -24,8 +24,9 @@ from mlx_commit.contract.logits import (
     Drawing,
 )
 from mlx_commit.contract.policy import COMMIT_CONFIDENCE, Confidence
-from tests.gpu.recording import launches
+from tests.gpu.recording import launches, retyped_probes
 from tests.gpu.simulated import simulated_backend, simulated_metal
+from tests.gpu.walking import ON_LOGITS
 from tests.metal_sim import Simulator, require_simulator
 
 
@@ -33,6 +34,18 @@ from tests.metal_sim import Simulator, require_simulator
 def test_every_kernel_passes_with_every_threadgroup_size(simulator, size):
     with BACKENDS["metal"].threadgroups(size):
         assert selfcheck.check_backend(BACKENDS["metal"]) == dict.fromkeys(KERNELS)
+
+
+@pytest.mark.parametrize("name", ON_LOGITS)
+def test_the_first_use_check_passes_on_float32_logits_too(name):
+    operands, settings = next(retyped_probes(KERNELS[name], mx.float32, mx.int32))
+    require_simulator()
+    simulator = Simulator(("race",))
+    # Forced, so it raises if the check fails.
+    simulated_backend(simulator.metal_kernel).launch(
+        KERNELS[name], operands, settings, mx.cpu, True
+    )
+    assert f"mlx_commit_{name}" in simulator.launches
 
 
 def test_the_threadgroup_size_reaches_the_launch():
@@ -151,7 +164,7 @@ def test_only_the_prelude_differs():
 def launched(simulator, shape, **options):
     logits = mx.random.normal(shape, key=mx.random.key(0)).astype(mx.bfloat16)
     stats = mlx_commit.token_stats(logits, temperature=0, **options)
-    simulator.launches.clear()  # of the first-use check
+    simulator.launches.clear()
     mx.eval(stats)
     return [name.removeprefix("mlx_commit_") for name in simulator.launches]
 

@@ -24,7 +24,7 @@ class Simulator:
     """Runs every launch in each of `modes`, whose outputs must agree.
 
     `launches` holds the name of each kernel that has been evaluated, in order, and `sources` each
-    distinct source that MLX has generated. A source is linted at the call, unless `linted` is false.
+    distinct source that MLX has generated. With `linted`, each is linted at the call.
     """
 
     def __init__(self, modes=("sanitize", "race"), linted=True):

@@ -61,8 +61,9 @@ using uintptr_t = ulong;
 #define M_LN2_F 0.693147180559945309417f
 #define M_LOG2E_F 1.44269504088896340736f
 
+// It sees only its own copy, and guarding that would slow every kernel.
 template <typename To, typename From>
-To as_type(From from) {
+__attribute__((no_sanitize("address"))) To as_type(From from) {
   static_assert(sizeof(To) == sizeof(From), "as_type needs types of one size");
 #ifdef SIM_LINT
   return To();
