@@ -4,6 +4,11 @@ import mlx.core as mx
 import pytest
 
 from tests.conformance import backends
+from tests.fusion import precompile_mlx_header
+
+
+def pytest_sessionstart():
+    precompile_mlx_header()
 
 
 def pytest_generate_tests(metafunc):
