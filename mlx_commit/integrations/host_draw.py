@@ -7,9 +7,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_commit.backends.tracing import traced
+from mlx_commit.contract.constants import Size
 from mlx_commit.contract.logits import TOKEN_STATS
 from mlx_commit.contract.schema import Results
-from mlx_commit.contract.constants import Size
 from mlx_commit.ops.distribution import Distribution
 
 MOST_TOP_TOKENS = int(Size.MOST_TOP_TOKENS)  # Beyond this, `top_tokens` is not fused.

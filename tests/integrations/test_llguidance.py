@@ -11,7 +11,10 @@ import pytest
 from mlx_vlm.structured import _apply_llguidance_mask
 
 from mlx_commit import token_probabilities, token_stats
+from mlx_commit.integrations.causal import load_causal
+from mlx_commit.integrations.grammars import from_regex, matcher
 from tests.integrations import tokenizer_kinds
+from tests.integrations.saved_models import save_llama
 
 SCHEMA = {
     "type": "object",
@@ -36,24 +39,24 @@ def test_rows_with_their_own_grammars_write_only_what_those_allow(backend):
         llguidance.LLMatcher.grammar_from_json_schema(SCHEMA),
         llguidance.LLMatcher.grammar_from_regex("[a-f]{5}-[0-9]{3}"),
     ]
-    matchers = [llguidance.LLMatcher(vocabulary, grammar) for grammar in grammars]
-    mask = llguidance.numpy.allocate_token_bitmask(len(matchers), vocabulary.vocab_size)
+    parsers = [llguidance.LLMatcher(vocabulary, grammar) for grammar in grammars]
+    mask = llguidance.numpy.allocate_token_bitmask(len(parsers), vocabulary.vocab_size)
     written = [[], []]
 
     mx.random.seed(0)
     for _ in range(32):
-        for row, matcher in enumerate(matchers):
-            llguidance.numpy.fill_next_token_bitmask(matcher, mask, row)
-        logits = mx.random.normal((len(matchers), vocabulary.vocab_size + PADDING))
+        for row, parser in enumerate(parsers):
+            llguidance.numpy.fill_next_token_bitmask(parser, mask, row)
+        logits = mx.random.normal((len(parsers), vocabulary.vocab_size + PADDING))
         expected = mx.softmax(_apply_llguidance_mask(logits, mx.array(mask)), axis=-1)
         np.testing.assert_allclose(token_probabilities(logits, allowed=mask), expected, atol=2e-5)
         drawn = token_stats(logits, allowed=mask, top_p=0.9).sampled_ids.tolist()
-        for matcher, token, tokens in zip(matchers, drawn, written, strict=True):
-            if not matcher.is_stopped():
-                assert matcher.consume_token(token), matcher.get_error()
+        for parser, token, tokens in zip(parsers, drawn, written, strict=True):
+            if not parser.is_stopped():
+                assert parser.consume_token(token), parser.get_error()
                 tokens.append(token)
 
-    assert all(matcher.is_stopped() and matcher.is_accepting() for matcher in matchers)
+    assert all(parser.is_stopped() and parser.is_accepting() for parser in parsers)
     document, code = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in written)
     assert list(json.loads(document)) == ["ok", "n"]
     assert (len(code), code[5]) == (9, "-")

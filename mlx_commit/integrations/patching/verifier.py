@@ -15,7 +15,7 @@ from mlx_commit.ops.drafts import verified
 
 
 class Verifier:
-    """TrialDraws a round's drafts, and remembers their distributions until the target's are known."""
+    """Draws a round's drafts, and remembers their distributions until the target's are known."""
 
     def __init__(self, request: HostSampling, key: mx.array) -> None:
         self._rows = row_settings((request,))
