@@ -1,5 +1,6 @@
 """A small serving engine. Requests join and leave one batch, and one call samples for them all."""
 
+import sys
 from collections import deque
 
 import mlx.core as mx
@@ -9,9 +10,10 @@ from mlx_commit.decoding import BatchSampler, Sampling
 from mlx_commit.integrations import grammars
 from mlx_commit.integrations.causal import load_causal
 
+MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH_SIZE, MAX_TOKENS = 3, 16
 
-lm = load_causal("HuggingFaceTB/SmolLM2-135M-Instruct")
+lm = load_causal(MODEL)
 year = grammars.matcher(lm, grammars.from_regex("[0-9]{4}"))
 waiting = deque(
     [

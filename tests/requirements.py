@@ -22,10 +22,13 @@ def require_program(*names):
     return missing(f"{' or '.join(names)} is not installed")
 
 
-def require_model(name):
-    """The folder of a hub model, downloaded if need be."""
-    folder, error = _download(name)
-    return folder or missing(f"{name} cannot be downloaded: {error}")
+def require_model(*names):
+    """The folder of the first of these hub models that is cached or can be downloaded."""
+    for name in names:
+        folder, error = _download(name)
+        if folder:
+            return folder
+    return missing(f"{' or '.join(names)} cannot be downloaded: {error}")
 
 
 @functools.cache

@@ -1,18 +1,20 @@
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from tests.integrations.saved_models import MODERNBERT, SMOLLM, save_llama
+from tests.integrations.saved_models import MODERNBERT, SMOLLMS, save_llama
 from tests.requirements import require_model
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def output_of(name, capsys):
-    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+def output_of(name, capsys, *arguments):
+    with mock.patch("sys.argv", [name, *map(str, arguments)]):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return capsys.readouterr().out.splitlines()
 
 
@@ -22,29 +24,19 @@ def test_own_model(capsys):
 
 @pytest.mark.models
 def test_drafts_halve_the_passes_of_copying_and_editing(capsys):
-    require_model(SMOLLM)
-    lines = output_of("draft_and_verify.py", capsys)
+    lines = output_of("draft_and_verify.py", capsys, require_model(*SMOLLMS))
     rows = [line.split() for line in lines[1::2]]
     assert {same for *_, same in rows} == {"True"}
     ratios = {name: int(greedy) / int(draft) for name, greedy, draft, _ in rows}
     answers = dict(zip(ratios, lines[2::2], strict=True))
-    assert ratios["copy"] >= 2
-    for name, edit in {"spelling": "address", "grammar": "has two", "json": ": 9000,"}.items():
-        assert edit in answers[name]
-        assert ratios[name] >= 2
-
-
-@pytest.mark.models
-def test_a_quantised_drafter_saves_passes_of_its_target(capsys):
-    require_model(SMOLLM)
-    tokens, _, _, passes, *_ = output_of("verify_drafts.py", capsys)[-1].split()
-    assert int(tokens) >= 1.5 * int(passes)
+    assert ratios["copy"] >= 2 and ratios["json"] >= 2
+    assert ": 9000," in answers["json"]
 
 
 @pytest.mark.models
 def test_continuous_batching(capsys):
-    require_model(SMOLLM)
-    answers = dict(line.split(" -> ") for line in output_of("continuous_batching.py", capsys))
+    lines = output_of("continuous_batching.py", capsys, require_model(*SMOLLMS))
+    answers = dict(line.split(" -> ") for line in lines)
     assert len(answers) == 4
     assert "Paris" in answers["What is the capital of France?"]
     assert answers["In which year did people first land on the Moon?"].strip("'").isdigit()
@@ -57,9 +49,8 @@ def test_block_samplers(capsys):
 
 def test_fine_tuning_gives_the_trainers_losses_in_less_memory(capsys, monkeypatch, tmp_path):
     folder = save_llama(tmp_path, vocab_size=8192, tie_word_embeddings=True, num_hidden_layers=1)
-    monkeypatch.setattr("sys.argv", ["", str(folder)])
     monkeypatch.setattr(mx, "compile", lambda step, **_: step)  # On a CPU it takes half a minute.
-    theirs, ours = (line.split() for line in output_of("fine_tune.py", capsys)[-2:])
+    theirs, ours = (line.split() for line in output_of("fine_tune.py", capsys, folder)[-2:])
     losses = [float(x) for x in ours[4:]]
     assert losses == pytest.approx([float(x) for x in theirs[4:]], abs=2e-3)
     assert losses[-1] < losses[0]

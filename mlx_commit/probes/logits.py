@@ -143,6 +143,8 @@ def _drawn_stats(simd: Simd, given: Operands, settings: Drawing, found: Results)
 # Logits that a softcap of 30 rounds to one value.
 _HIGH = {1100: 352, 1132: 400, 1164: 400, 2000: 400, 2100: 384}
 _PAST_THE_SOFTCAP = [[_HIGH.get(token, 0.0) for token in range(VOCAB)]] * ROWS
+# The best two share a tile, so the runner-up must be read from the row itself.
+_NEIGHBOURS = in_pairs([[9, 8 - row / 4, *[0.0] * (VOCAB - 2)] for row in range(ROWS)])
 
 CHECKS = [
     KernelCheck(
@@ -213,6 +215,7 @@ CHECKS = [
             Probe(Scaling(VOCAB, 1, 30), EVERY_OPTION),
             *odd_probes(Scaling(VOCAB, 1, 0)),
             long_probe(Scaling(LONG_VOCAB, 1, 0)),
+            Probe(Scaling(VOCAB, 1, 0), samples={"logits": _NEIGHBOURS}, strided=True),
         ],
     ),
     KernelCheck(

@@ -13,7 +13,7 @@ from mlx_commit.cli import doctor
 from tests.cli.running import run
 from tests.gpu.simulated import simulated_metal
 
-RULE, STATS = on_canvas("Threshold", 1, 256), on_logits("token_stats", 2, 1000)
+RULE, STATS = on_canvas("EntropyBound", 1, 256), on_logits("token_stats", 2, 1000)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_gpu_compares_threadgroup_sizes(bench):
     ("arguments", "cause"),
     [
         (["--backend", "tpu"], "'tpu' cannot run"),
-        (["--only", "nothing"], "Threshold; token_stats"),
+        (["--only", "nothing"], "EntropyBound; token_stats"),
         (["--seconds", "nan"], "--seconds"),
         (["--seconds", "0"], "--seconds"),
         (["--json", "--markdown"], "not allowed"),

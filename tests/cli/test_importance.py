@@ -75,7 +75,7 @@ def test_a_real_model_fits_its_budget_under_mlx_lm(capsys, tmp_path):
     from mlx_commit.evaluation import PrecisionPlan
     from tests.evaluation.checkpoints import parameter_bytes
 
-    folder = require_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = require_model("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M")
     run_json(capsys, "importance", folder, "--budget", "150MB", "-o", tmp_path / "plan.json")
     plan = PrecisionPlan.load(tmp_path / "plan.json")
     module, _, config = mlx_lm.load(folder, lazy=True, return_config=True)

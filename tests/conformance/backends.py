@@ -55,6 +55,11 @@ class Running:
         return self.label == "metal-sim"
 
     @property
+    def emulated(self):
+        """Far slower than the kernels themselves, so a test of frequencies takes fewer draws."""
+        return self.simulated or self.label.startswith("cpu-served")
+
+    @property
     def eager(self):
         return self.label.startswith(("cpu-eager", "cpu-served"))
 

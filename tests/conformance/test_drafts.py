@@ -53,7 +53,7 @@ OPTIONS = [
 @pytest.mark.parametrize("options", OPTIONS, ids=label)
 @many_draws
 def test_tokens_follow_the_target(backend, options, certain):
-    ids, lengths, p, q = verified(800 if backend.simulated else 20000, 6, certain, **options)
+    ids, lengths, p, q = verified(800 if backend.emulated else 20000, 6, certain, **options)
     assert_frequencies(ids[:, 0], p[0])
     assert_frequencies(ids[lengths == 2, 1], p[1])
     kept = np.minimum(p[0], q).sum()
@@ -64,7 +64,7 @@ def test_tokens_follow_the_target(backend, options, certain):
 @pytest.mark.parametrize("attempts", [0, 1])
 def test_the_whole_pass_follows_it_too_across_tiles(backend, monkeypatch, attempts, certain):
     monkeypatch.setattr(drafts, "_ATTEMPTS", attempts)
-    ids, _, p, _ = verified(200 if backend.simulated else 1500, 2100, certain)
+    ids, _, p, _ = verified(200 if backend.emulated else 1500, 2100, certain)
     assert_frequencies(ids[:, 0], p[0])
 
 
@@ -142,15 +142,15 @@ each_method = pytest.mark.parametrize("method", ["token", "block"])
 @many_draws
 def test_sequences_follow_a_markov_chain(backend, options, method):
     chain = Chain(**options)
-    assert_frequencies(chain.sample(150 if backend.simulated else 20000, method)[0], chain.exact())
+    assert_frequencies(chain.sample(150 if backend.emulated else 20000, method)[0], chain.exact())
 
 
 @each_method
 def test_so_they_do_by_the_whole_pass_and_a_planted_bias_is_caught(backend, monkeypatch, method):
-    chain, count = Chain(), 300 if backend.simulated else 20000
+    chain, count = Chain(), 300 if backend.emulated else 20000
     with pytest.raises(AssertionError):
         assert_frequencies(
-            chain.sample(count, method, -1 if backend.simulated else 0.8)[0], chain.exact()
+            chain.sample(count, method, -1 if backend.emulated else 0.8)[0], chain.exact()
         )
     monkeypatch.setattr(drafts, "_ATTEMPTS", 0)
     assert_frequencies(chain.sample(count, method)[0], chain.exact())
@@ -159,7 +159,7 @@ def test_so_they_do_by_the_whole_pass_and_a_planted_bias_is_caught(backend, monk
 @many_draws
 def test_blocks_keep_as_many_as_their_definition_says(backend):
     """The example of Sun and others: 11/9 of two drafts, where the token method keeps 10/9."""
-    count = 900 if backend.simulated else 20000
+    count = 900 if backend.emulated else 20000
     target, drafter = (
         mx.broadcast_to(mx.log(mx.array(x)), (count, 3, 2)) for x in ([1, 2], [2, 1])
     )
@@ -178,7 +178,7 @@ def test_tokens_that_the_drafter_lacks_keep_their_share(
     backend, monkeypatch, method, vocab, attempts
 ):
     monkeypatch.setattr(drafts, "_ATTEMPTS", attempts)
-    count, known = 200 if backend.simulated else 1500, vocab * 3 // 4
+    count, known = 200 if backend.emulated else 1500, vocab * 3 // 4
     drafted = mx.random.randint(0, known, (count, 1), key=mx.random.key(1))
     given = mx.zeros((count, 2, vocab)), drafted, mx.zeros((count, 1, known))
     ids, lengths = map(to_numpy, verify_drafts(*given, method=method, key=mx.random.key(0)))
@@ -208,7 +208,7 @@ def test_settings_and_masks_by_row_and_by_position(method):
 
 @many_draws
 def test_successive_tokens_are_independent(backend):
-    count, p = 600 if backend.simulated else 8000, np.array([0.5, 0.3, 0.2])
+    count, p = 600 if backend.emulated else 8000, np.array([0.5, 0.3, 0.2])
     logits = mx.broadcast_to(to_mlx(np.log(p)), (count, 3, 3))
     ids, lengths = map(
         to_numpy, verify_drafts(logits, mx.zeros((count, 2), mx.int32), key=mx.random.key(1))

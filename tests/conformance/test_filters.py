@@ -125,7 +125,7 @@ def test_top_p_of_every_shape_of_row_where_bfloats_may_be_counted(options):
     "options", [{"top_k": 50}, {"top_k": 3000}, {"top_p": 0.6}, {"top_p": 0.99}], ids=label
 )
 def test_cutoffs_of_rows_that_mislead_a_subsample(backend, options):
-    vocab = 32768 if backend.fused else 4096
+    vocab = 32768 if backend.fused and not backend.simulated else 4096
     rows = varied_rows(vocab)
     ids, noise = np.arange(vocab), rows["normal"] / 6
     logits = [

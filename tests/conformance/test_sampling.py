@@ -28,8 +28,12 @@ def probabilities(row, **options):
     return expected_for(to_mlx([row], mx.float32), **options).probabilities[0]
 
 
+def is_slow(backend):
+    return backend.emulated or not backend.fused
+
+
 def affordable(backend, native, fallback, simulated):
-    return simulated if backend.simulated else native if backend.fused else fallback
+    return simulated if backend.simulated else fallback if is_slow(backend) else native
 
 
 @pytest.mark.parametrize(
@@ -66,7 +70,7 @@ def test_draws_weigh_tiles_with_different_maxima(backend):
 @many_draws
 def test_the_far_tail_gets_its_share(backend):
     # Half of the mass lies in tokens that each hold less than 2**-18 of it.
-    vocab = LARGE_VOCAB if backend.fused and not backend.simulated else 16384
+    vocab = 16384 if is_slow(backend) else LARGE_VOCAB
     row = np.full(vocab, -np.log(vocab))
     row[0] = 0
     sampled = draws(row, (affordable(backend, 1000, 200, 200),))

@@ -29,7 +29,16 @@ from mlx_commit.decoding import (
     decode_tokens,
     masked_block_model,
 )
-from tests.decoding.toys import MASK, VOCAB, Recorded, chaotic, chaotic_blocks, digits, markov, peaked
+from tests.decoding.toys import (
+    MASK,
+    VOCAB,
+    Recorded,
+    chaotic,
+    chaotic_blocks,
+    digits,
+    markov,
+    peaked,
+)
 
 # Each takes a function from a number of positions to their logits.
 LOOPS = {

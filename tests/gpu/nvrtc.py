@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import pickle
 import platform
 import re
 import subprocess
@@ -85,7 +86,7 @@ def _mlx_headers():
 
 
 @functools.cache
-def _precompiled_headers():
+def _precompiled_headers(architecture):
     """MLX's headers take longer to parse than most kernels take to compile."""
     return tempfile.TemporaryDirectory()
 
@@ -126,6 +127,17 @@ def wrap(name, inputs, outputs, source, header):
 
 
 def compile_source(source, architecture="sm_90a"):
+    """Kept between runs, until the source, the wheels or this file change."""
+    wheels = sorted(path.name for path in _wheels().glob("*.dist-info"))
+    path = cached(
+        "cuda.pickle",
+        (source, architecture, wheels, Path(__file__).read_text()),
+        lambda path: path.write_bytes(pickle.dumps(_compile(source, architecture))),
+    )
+    return pickle.loads(path.read_bytes())
+
+
+def _compile(source, architecture):
     nvrtc, headers, program = _library(), _mlx_headers(), ctypes.c_void_p()
     includes = ("mlx/include", "mlx/include/cccl", "nvidia/cu13/include")
     options = [
@@ -134,7 +146,7 @@ def compile_source(source, architecture="sm_90a"):
         *(f"--include-path={_wheels() / folder}" for folder in includes),
         "--ptxas-options=--verbose",
         "--pch",
-        f"--pch-dir={_precompiled_headers().name}",
+        f"--pch-dir={_precompiled_headers(architecture).name}",
     ]
 
     def strings(values):

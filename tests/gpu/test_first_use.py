@@ -1,5 +1,6 @@
 """A kernel that Apple's compiler refuses, or that is wrong on some GPU, never reaches a user."""
 
+import itertools
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -163,9 +164,9 @@ FAULTS = {
         "row * binding.run",
         "row * (binding.length > 2)",
     ),
-    "repeats not counted": ("mark_tokens", "occurrences += other", "occurrences |= other"),
+    "repeats not counted": ("mark_tokens", "counter_add(tallies", "counter_or(tallies"),
     "second window lost": ("mark_tokens", "(token - first) / kMaskWord", "token % 8192 / 64"),
-    "bad penalty passes": ("mark_tokens", "is_valid ? totals.bias", "true ? totals.bias"),
+    "bad penalty passes": ("mark_tokens", "lists.is_valid ? bias", "true ? bias"),
     "grammar ignored": (
         "token_stats",
         "edits.allowed.given ? suppressed |",
@@ -265,9 +266,11 @@ PATH_FAULTS = {
     "one turn over the tiles": ("tiles.count; tile += kLanes", "tiles.count; tile += 4096"),
     "strides ignored": ("Row<T>{logits.values, logits.step,", "Row<T>{logits.values, 1,"),
 }
+PATHS = [*itertools.product(ON_LOGITS, PATH_FAULTS)]
+# It is handed the peak and the mass, and so has no loop over the tiles.
+PATHS.remove(("logprobs_gradient", "one turn over the tiles"))
 
 
-@pytest.mark.parametrize("edit", PATH_FAULTS.values(), ids=PATH_FAULTS)
-@pytest.mark.parametrize("name", ON_LOGITS)
-def test_each_kernel_on_logits_notices_a_fault_in_its_own_copy_of_a_path(name, edit):
-    assert_noticed(name, *edit, name)
+@pytest.mark.parametrize(("name", "fault"), PATHS)
+def test_each_kernel_on_logits_notices_a_fault_in_its_own_copy_of_a_path(name, fault):
+    assert_noticed(name, *PATH_FAULTS[fault], name)

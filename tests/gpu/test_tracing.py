@@ -61,9 +61,9 @@ def test_a_threads_traces_end_before_the_thread_does():
         markers.add(marker := Marker())
         return x, marker
 
-    function = GpuBackend(METAL, mx.cpu).trace(marked, False)
+    backend = GpuBackend(METAL, mx.cpu)
     for _ in range(20):
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(function, mx.array(0)).result()
+            pool.submit(lambda: backend.trace(marked, False)(mx.array(0))).result()
             assert len(markers) == 1
         assert not markers

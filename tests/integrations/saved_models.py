@@ -15,6 +15,8 @@ from tests.requirements import require_model
 
 MODERNBERT = "answerdotai/ModernBERT-base"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The tests hold for either size, since a mirror of the hub may lack one.
+SMOLLMS = SMOLLM, "HuggingFaceTB/SmolLM2-360M-Instruct"
 WHISPER = "openai/whisper-tiny"
 
 
@@ -25,7 +27,7 @@ def modernbert():
 
 @functools.cache
 def smollm():
-    return load_causal(require_model(SMOLLM))
+    return load_causal(require_model(*SMOLLMS))
 
 
 def save(folder, config, weights, tokenizer=None):

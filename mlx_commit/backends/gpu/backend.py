@@ -79,7 +79,7 @@ class GpuBackend:
         return kernel.Results._make(plan.call(words, *[x for x in operands if x is not None]))
 
     def trace(self, function: Callable[..., Any], forced: bool) -> Callable[..., Any]:
-        """`function` under ``mx.compile``, apart from its traces on any other backend."""
+        """`function` under ``mx.compile``, for the calling thread and this backend alone."""
         return self._trace(function, self._group_size, forced).call
 
     def _make_launcher(
