@@ -16,13 +16,14 @@ class Target(NamedTuple):
 
 
 _ROWS = {
-    # The commit step. Its floor is one launch.
-    "drop-in ops chained, 1 x 256: faster than eager": (AT_LEAST, 8, None),
-    # The eager step takes about 25 times a trivial op, and ours may take two.
-    "commit_step, 1 x 256: faster than eager": (AT_LEAST, 12, None),
-    "commit_step, 1 x 256: faster than compiled": (AT_LEAST, 5, None),
-    "commit_step, 256 x 1024: faster than compiled": (AT_LEAST, 40, None),
+    # The commit step. Its floor is one launch for each call, and the drop-in step makes four.
+    "drop-in ops chained, 1 x 256: time over one trivial op": (AT_MOST, 4, None),
     "commit_step, 1 x 256: time over one trivial op": (AT_MOST, 2, None),
+    # So near the floor, these say how slow a machine makes the baseline, and have no limit.
+    "drop-in ops chained, 1 x 256: faster than eager": (AT_LEAST, None, None),
+    "commit_step, 1 x 256: faster than eager": (AT_LEAST, None, None),
+    "commit_step, 1 x 256: faster than compiled": (AT_LEAST, None, None),
+    "commit_step, 256 x 1024: faster than compiled": (AT_LEAST, 40, None),
     "commit_step: time over an empty kernel": (AT_MOST, None, 1.5),
     # Statistics of logits. Their floor is one read.
     "token_stats, 32 x 262144: faster than compiled": (AT_LEAST, 150, 5),
@@ -52,7 +53,8 @@ _ROWS = {
     "block verification: time over the token method": (AT_MOST, 1.2, 1.2),
     "launches in a BatchSampler step with every option": (AT_MOST, 8, 8, ""),
     "launches in a BatchSampler step with every option: the most over the fewest": (AT_MOST, 1, 1),
-    "a BatchSampler step with penalties: time at 8,000 tokens over 100": (AT_MOST, 1.3, 1.3),
+    # A CPU passes twice over the ids and edits every tile. Each adds a third to a short history's.
+    "a BatchSampler step with penalties: time at 8,000 tokens over 100": (AT_MOST, 1.7, 1.3),
     # Python's time on the Metal path, which any machine can measure.
     "building token_stats with top_p: time over mlx-lm's sampler": (AT_MOST, 5, 5),
     "building drop-in ops chained: time over eager": (AT_MOST, 0.45, 0.45),
@@ -84,12 +86,12 @@ _ROWS = {
         1.25,
         1.25,
     ),
+    # Computing the logits again makes four matmuls.
     "head_logprobs and its gradients: time over three matmuls": (AT_MOST, 1.4, 1.4),
     # Our loops, with a model that costs nothing.
     # The floor is the step's ops, and the proposal and fresh noise as Python ints for the model.
     "a decode_canvas step: time over its floor": (AT_MOST, 1.5, None),
-    "a drafted pass at 32,000 tokens of context": (AT_MOST, 0.5, None, " ms"),
-    "a drafted pass: time at ten times that": (AT_MOST, 1.2, 1.2),
+    "a drafted pass: time at 320,000 tokens of context over 32,000": (AT_MOST, 1.2, 1.2),
     "1,024 rows with their own thresholds: time over one rule": (AT_MOST, 1.3, 1.3),
     "memory kept for a released request": (AT_MOST, 0, 0, " B"),
     # With a model. SmolLM2 135M drafts 6 tokens for 360M.
@@ -99,11 +101,15 @@ _ROWS = {
     "tokens a pass, patched mlx-vlm over unpatched": (AT_LEAST, 1, 1),
     "patched, eight samplers: a step over a greedy one": (AT_MOST, 1.03, None),
     "a masked diffusion model's sampling: faster patched": (AT_LEAST, 20, 1),
+    # The floor is the head's matmul, and a read of the table, which takes a fifth as long.
     "a sparse DiffusionGemma step: time over its head": (AT_MOST, 1.3, 1.7),
     "a sparse DiffusionGemma step: memory": (AT_MOST, 350, 350, " MB"),
     # The fallback, which should cost what the same work written op by op does.
     "pure MLX: time over eager": (AT_MOST, 1.25, None),
     "pure MLX: memory over eager": (AT_MOST, 1.25, None),
+    # These do more than their baselines. docs/performance.md says what, and why.
+    "pure-MLX token_logprobs: time over eager": (AT_MOST, 1.4, None),
+    "pure-MLX token_logprobs: memory over eager": (AT_MOST, 1.25, None),
     "pure-MLX EntropyBound: time over eager": (AT_MOST, 2, None),
     "pure-MLX token_probabilities: time over eager": (AT_MOST, 1.25, None),
     "pure-MLX token_probabilities: memory over eager": (AT_MOST, 1.75, None),

@@ -14,7 +14,7 @@ from mlx_commit.benchmark.workloads import on_canvas, on_logits
 
 POSITIONS = 8
 # These keep a promise that their baselines do not, and so have targets of their own.
-APART = "EntropyBound", "token_probabilities", "expected_embedding"
+APART = "token_logprobs", "EntropyBound", "token_probabilities", "expected_embedding"
 
 
 @pytest.mark.on(device="cpu")

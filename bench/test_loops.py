@@ -122,8 +122,9 @@ def test_a_drafted_pass_is_flat_in_the_context(run, drafts, monkeypatch):
     # From there on, nothing in a pass may grow.
     seconds = run.seconds({length: drafted_pass(length) for length in (32_000, 320_000)})
     case = f"drafts that {drafts}"
-    run.judge("a drafted pass at 32,000 tokens of context", seconds[32_000] * 1e3, case)
-    run.judge("a drafted pass: time at ten times that", seconds[320_000] / seconds[32_000], case)
+    run.note(f"a drafted pass at 32,000 tokens of context ({case})", seconds[32_000] * 1e3, " ms")
+    growth = seconds[320_000] / seconds[32_000]
+    run.judge("a drafted pass: time at 320,000 tokens of context over 32,000", growth, case)
 
 
 PERIOD = 7

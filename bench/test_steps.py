@@ -29,9 +29,10 @@ def test_speedup(run, workload, baseline):
 
 
 @pytest.mark.on(device="cpu")
-def test_against_a_trivial_op(run):
-    measured = run.ratio(ours(on_canvas("commit_step", 1, 256)), trivial_op())
-    run.judge("commit_step, 1 x 256: time over one trivial op", measured)
+@pytest.mark.parametrize("step", ["drop-in ops chained", "commit_step"])
+def test_against_a_trivial_op(run, step):
+    workload = on_canvas(step, 1, 256)
+    run.judge(f"{workload}: time over one trivial op", run.ratio(ours(workload), trivial_op()))
 
 
 @pytest.mark.on(device="gpu")
