@@ -53,7 +53,7 @@ _ROWS = {
     "block verification: time over the token method": (AT_MOST, 1.2, 1.2),
     "launches in a BatchSampler step with every option": (AT_MOST, 8, 8, ""),
     "launches in a BatchSampler step with every option: the most over the fewest": (AT_MOST, 1, 1),
-    # A CPU passes twice over the ids and edits every tile. Each adds a third to a short history's.
+    # A CPU passes twice over the ids and edits every tile. Each adds about a quarter.
     "a BatchSampler step with penalties: time at 8,000 tokens over 100": (AT_MOST, 1.7, 1.3),
     # Python's time on the Metal path, which any machine can measure.
     "building token_stats with top_p: time over mlx-lm's sampler": (AT_MOST, 5, 5),
@@ -101,7 +101,7 @@ _ROWS = {
     "tokens a pass, patched mlx-vlm over unpatched": (AT_LEAST, 1, 1),
     "patched, eight samplers: a step over a greedy one": (AT_MOST, 1.03, None),
     "a masked diffusion model's sampling: faster patched": (AT_LEAST, 20, 1),
-    # The floor is the head's matmul, and a read of the table, which takes a fifth as long.
+    # The floor is the head's matmul, and then one read of most of the table.
     "a sparse DiffusionGemma step: time over its head": (AT_MOST, 1.3, 1.7),
     "a sparse DiffusionGemma step: memory": (AT_MOST, 350, 350, " MB"),
     # The fallback, which should cost what the same work written op by op does.
