@@ -20,9 +20,8 @@ from tests.gpu.simulated import simulated_metal
 
 def benchmarks(*arguments):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
-    environment = os.environ | {
-        "MLX_DISABLE_COMPILE": "1"
-    }  # Compiling would take most of the time.
+    # Compiling would take most of the time.
+    environment = os.environ | {"MLX_DISABLE_COMPILE": "1"}
     return subprocess.run(
         command, cwd=gpu_visit.ROOT, env=environment, capture_output=True, text=True
     )
@@ -33,7 +32,8 @@ def test_a_dry_run_reports_every_target_that_only_a_gpu_has():
         "bench", "--ignore", "bench/test_ops.py", "--dry-run", "-m", "on(device='gpu')"
     )
     assert done.returncode == 0, done.stdout
-    missing = [name for name, x in TARGETS.items() if x.cpu is None and name not in done.stdout]
+    only_on_a_gpu = [name for name, x in TARGETS.items() if x.cpu is None and x.gpu is not None]
+    missing = [name for name in only_on_a_gpu if name not in done.stdout]
     assert [name for name in missing if "torch" not in name and "empty" not in name] == []
 
 
