@@ -47,8 +47,11 @@ def serving(command, output):
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", *command, "--host", LOOPBACK, "--port", str(port)]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TOP_LOGPROBS_K": "4"}
+    # A shell's background job ignores SIGINT, and the server would inherit that and never stop.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     with output.open("w") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, cwd=ROOT)
+    signal.signal(signal.SIGINT, inherited)
 
     def ask(body):
         deadline = time.monotonic() + PATIENCE
