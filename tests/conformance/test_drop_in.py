@@ -8,7 +8,16 @@ import mlx_commit
 from mlx_commit.compat import mk1
 from tests.oracle import policy as oracle
 
-from .arrays import INF, NAN, assert_fields, assert_values, each_float_type, on_host, to_mlx
+from .arrays import (
+    INF,
+    NAN,
+    assert_fields,
+    assert_values,
+    each_float_type,
+    on_host,
+    primitives,
+    to_mlx,
+)
 from .backends import about_types
 from .canvases import SETTINGS, STOP_IDS, arguments, random_canvas
 
@@ -220,3 +229,17 @@ def test_an_empty_canvas_commits_nothing():
     assert mlx_commit.first_committed_token_lengths(tokens, lengths, 1).tolist() == [0, 2, -1]
     rates = given["normal_failure_rate"]
     assert mlx_commit.prefix_failure_commit_lengths(rates, failure_budget=1).tolist() == [0] * 3
+
+
+@pytest.mark.only_on("fallback")
+def test_an_empty_canvas_is_never_reduced():
+    """MLX 0.32.4 hangs on that, but only now and then."""
+    canvas = oracle.Canvas(*(x[:, :0] if x.ndim == 2 else x for x in random_canvas(3, 1)))
+    decision = mlx_commit.select_commit_lengths(**arguments(canvas), **SETTINGS)
+    reasons = mlx_commit.infer_commit_reason(
+        decision.commit_lengths,
+        commit_token_ids=decision.commit_token_ids,
+        terminal_token_ids=STOP_IDS,
+    )
+    assert not {"Sum", "Or"} & set(primitives(reasons))
+    assert reasons.tolist() == [mlx_commit.COMMIT_REASON_NONE] * 3

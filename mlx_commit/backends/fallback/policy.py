@@ -118,6 +118,8 @@ def bounded_lengths(given: Operands, settings: Settings) -> mx.array:
 def _progress(given: Operands, budget: Setting) -> mx.array:
     """A waiting row's mean fall in failure rate, up to one past the previous prefix."""
     before, after, valid = given.previous_failure, given.normal_failure, given.valid_mask
+    if not after.size:  # In MLX 0.32.4, a reduction over an empty axis can hang.
+        return mx.zeros(len(after))
     if valid is None:
         valid = mx.ones(after.shape, mx.bool_)
     frontier = mx.minimum(_affordable(before, valid, budget) + 1, valid.sum(axis=1))
@@ -178,7 +180,7 @@ def _reasons(
     reasons = mx.array(Reason.NORMAL_COMMIT.value)
     if jump_rows is not None:
         reasons = mx.where(jump_rows, Reason.FORCED_JUMP.value, reasons)
-    if token_ids is not None and stop_ids is not None:
+    if token_ids is not None and token_ids.size and stop_ids is not None:
         committed = mx.arange(token_ids.shape[1]) < lengths[:, None]
         ends = mx.any(all_of(committed, is_stop(token_ids, stop_ids)), axis=-1)
         reasons = mx.where(ends, Reason.TERMINAL_COMMIT.value, reasons)
