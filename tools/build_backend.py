@@ -32,11 +32,10 @@ __all__ = [
 ]
 
 VARIABLE = "MLX_COMMIT_BUILD_FOR"
-OLDEST_MLX = (0, 32, 1)
+OLDEST_MLX = (0, 32, 3)
 
 # Two modules share `mx.array` only if their nanobinds have the same internals.
 NANOBIND = "nanobind>=3.1,<3.2"
-OLDER_NANOBINDS = {"0.32.1": "nanobind==2.13.*", "0.32.2": "nanobind==2.15.*"}
 
 Settings = Mapping[str, str | list[str]] | None
 
@@ -52,14 +51,14 @@ def get_requires_for_build_editable(config_settings: Settings = None) -> list[st
 def native_requirements() -> list[str]:
     version = os.environ.get(VARIABLE)
     if version and not _is_supported_release(version):
-        raise SystemExit(f"{VARIABLE} must be an MLX release from 0.32.1 on, not {version!r}.")
+        raise SystemExit(f"{VARIABLE} must be an MLX release from 0.32.3 on, not {version!r}.")
     version = version or _installed_release()
     pin = f"=={version}" if version else ""
     # Every Linux backend has the same headers, and the CPU one is by far the smallest.
     return [
         f"mlx{pin}; sys_platform == 'darwin'",
         f"mlx[cpu]{pin}; sys_platform == 'linux'",
-        OLDER_NANOBINDS.get(version or "", NANOBIND),
+        NANOBIND,
     ]
 
 

@@ -13,8 +13,7 @@ from tests.requirements import require_model, require_program
 
 CHECKOUT = Path(__file__).parents[2]
 MODEL = "answerdotai/ModernBERT-base"
-NEWEST, PREVIOUS, OTHER_NANOBIND, OLDEST = "0.32.5", "0.32.4", "0.32.2", "0.32.1"
-RELEASES = (OLDEST, OTHER_NANOBIND, "0.32.3", PREVIOUS, NEWEST)
+RELEASES = OLDEST, PREVIOUS, NEWEST = "0.32.3", "0.32.4", "0.32.5"
 
 # For the scenarios that are about which modules get built, and not about the code in them.
 QUICK_BUILD = "-DMLX_COMMIT_BASELINE_ONLY=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0"
@@ -135,7 +134,7 @@ def test_a_wheel_outlives_every_other_mlx(new_environment, sources, installer):
 
 @pytest.mark.parametrize(
     ("installer", "form", "version"),
-    [("pip", "git", OLDEST), ("uv", "git", PREVIOUS), ("uv", "sdist", OTHER_NANOBIND)],
+    [("pip", "git", OLDEST), ("uv", "git", PREVIOUS), ("uv", "sdist", OLDEST)],
 )
 def test_after_a_downgrade_the_warning_rebuilds(new_environment, sources, installer, form, version):
     environment = new_environment(installer)

@@ -11,7 +11,7 @@ from mlx_commit.backends import native, rebuilding
 
 @pytest.fixture
 def remedy(monkeypatch):
-    def advise(origin, installer="pip", mlx="0.32.2", backend="mlx-cuda-12"):
+    def advise(origin, installer="pip", mlx="0.32.3", backend="mlx-cuda-12"):
         records = {
             ("mlx-commit", "direct_url.json"): json.dumps(origin) if origin else "",
             ("mlx-commit", "INSTALLER"): f"{installer}\n",
@@ -28,7 +28,7 @@ def remedy(monkeypatch):
 def test_a_git_install_rebuilds_the_same_commit_for_this_mlx(remedy):
     vcs = {"vcs": "git", "commit_id": "abc123", "requested_revision": "main"}
     words = remedy({"url": "https://example.invalid/x y.git", "vcs_info": vcs, "subdirectory": "y"})
-    assert words[:4] == ["MLX_COMMIT_BUILD_FOR=0.32.2", sys.executable, "-m", "pip"]
+    assert words[:4] == ["MLX_COMMIT_BUILD_FOR=0.32.3", sys.executable, "-m", "pip"]
     assert words[-1] == "mlx-commit @ git+https://example.invalid/x%20y.git@abc123#subdirectory=y"
     assert "--no-deps" in words
 
