@@ -10,7 +10,7 @@ from mlx_commit import patch
 drafting = pytest.importorskip("bench.drafting")
 dflash = pytest.importorskip("mlx_vlm.speculative.dflash")
 server = pytest.importorskip("mlx_vlm.server.generation")
-vlm_speculation = pytest.importorskip("mlx_commit.integrations.patching.vlm_speculation")
+vlm_speculation = pytest.importorskip("mlx_commit.integrations.patching.vlm.speculation")
 
 pytestmark = pytest.mark.models
 

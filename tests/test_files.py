@@ -9,8 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from mlx_commit import CommitPolicy
+from mlx_commit.cli.trace import write_trace
 from mlx_commit.decoding import Stopping, decode_tokens
-from mlx_commit.decoding.trace import write_trace
 from mlx_commit.evaluation import PrecisionPlan, load_suite
 from mlx_commit.files import write_figure, write_file
 

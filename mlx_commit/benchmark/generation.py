@@ -15,7 +15,7 @@ import mlx.core as mx
 
 from mlx_commit import patch
 from mlx_commit.benchmark import batches
-from mlx_commit.integrations import hub, weights
+from mlx_commit.integrations.hub import loading, weights
 from mlx_commit.integrations.patching.parts import DIFFUSION_MODELS
 
 TEMPERATURE, TOP_P = 0.8, 0.9
@@ -63,9 +63,9 @@ def load(
 
     mlx-vlm runs diffusion and vision models, and mlx-lm the others.
     """
-    config = hub.read_config(name)
+    config = loading.read_config(name)
     if config["model_type"] not in DIFFUSION_MODELS:
-        hub.require_kind(name, "causal", "diffusion")
+        loading.require_kind(name, "causal", "diffusion")
         if not config.get("vision_config"):
             return _load_with_mlx_lm(name, prompt, drafter, trust_remote_code)
     elif drafter is not None:
@@ -164,12 +164,12 @@ def _load_with_mlx_vlm(
 ) -> dict[str, Host]:
     import mlx_vlm
 
-    folder = hub.model_folder(name, trust_remote_code=trust_remote_code)
-    with hub.loading(name), weights.without_strays(folder) as checked:
+    folder = loading.model_folder(name, trust_remote_code=trust_remote_code)
+    with loading.loading(name), weights.without_strays(folder) as checked:
         model, processor = mlx_vlm.load(
             str(checked), lazy=True, trust_remote_code=trust_remote_code
         )
-        hub.prepare_weights(model)
+        loading.prepare_weights(model)
         text = mlx_vlm.apply_chat_template(processor, model.config, prompt)
     # Nemotron can also write one token at a time, and does unless told otherwise.
     mode = {"generation_mode": "diffusion"} if model_type == "nemotron_labs_diffusion" else {}
@@ -199,8 +199,8 @@ def _load_with_mlx_vlm(
     if drafter is not None:
         from mlx_vlm.speculative.drafters import load_drafter, validate_drafter_compatibility
 
-        with hub.loading(drafter):
+        with loading.loading(drafter):
             small, kind = load_drafter(drafter, trust_remote_code=trust_remote_code)
-            validate_drafter_compatibility(model, hub.prepare_weights(small), kind)
+            validate_drafter_compatibility(model, loading.prepare_weights(small), kind)
         ways["drafted"] = alone._replace(stream=partial(stream, draft_model=small, draft_kind=kind))
     return ways

@@ -12,9 +12,9 @@ from typing import Any
 from mlx_commit.cli import options, report
 from mlx_commit.cli.outputs import check_output
 from mlx_commit.cli.terminal import note, printable
+from mlx_commit.cli.trace import write_trace
 from mlx_commit.decoding import Step
-from mlx_commit.decoding.adapters import FILL_WIDTH
-from mlx_commit.decoding.trace import write_trace
+from mlx_commit.decoding.loops.adapters import FILL_WIDTH
 from mlx_commit.integrations.request import Request
 
 DEFAULT_MODEL = "answerdotai/ModernBERT-base"

@@ -9,8 +9,8 @@ import dataclasses
 from mlx_commit.cli import options, report
 from mlx_commit.cli.outputs import check_output
 from mlx_commit.cli.terminal import note, printable
+from mlx_commit.cli.trace import write_trace
 from mlx_commit.decoding import Stopping
-from mlx_commit.decoding.trace import write_trace
 from mlx_commit.integrations.request import MODES, Request, Run
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,11 +1,18 @@
 """Decoding loops that drive a model with the fused ops. They need nothing but MLX."""
 
-from mlx_commit.decoding.adapters import decode_causal_canvas, decode_masks, masked_block_model
-from mlx_commit.decoding.autoregressive import decode_tokens
-from mlx_commit.decoding.blocks import Blocks, decode_blocks
-from mlx_commit.decoding.canvas import Canvas, decode_canvas
-from mlx_commit.decoding.decision import Commit
-from mlx_commit.decoding.drafters import ModelDrafter, PromptLookup
+from mlx_commit.decoding.drafts.drafters import ModelDrafter, PromptLookup
+from mlx_commit.decoding.loops.adapters import (
+    decode_causal_canvas,
+    decode_masks,
+    masked_block_model,
+)
+from mlx_commit.decoding.loops.autoregressive import decode_tokens
+from mlx_commit.decoding.loops.blocks import Blocks, decode_blocks
+from mlx_commit.decoding.loops.canvas import Canvas, decode_canvas
+from mlx_commit.decoding.loops.decision import Commit
+from mlx_commit.decoding.loops.schedules import EarlyStop, Progress, even_share, linear
+from mlx_commit.decoding.loops.state import Unshifted
+from mlx_commit.decoding.loops.stepping import BatchDecoding, Decoding
 from mlx_commit.decoding.protocols import (
     BlockModel,
     BlockRow,
@@ -20,11 +27,8 @@ from mlx_commit.decoding.protocols import (
     TokenIds,
 )
 from mlx_commit.decoding.results import DecodeError, DecodeInterrupt, Result, Step
-from mlx_commit.decoding.sampler import BatchSampler
-from mlx_commit.decoding.schedules import EarlyStop, Progress, even_share, linear
+from mlx_commit.decoding.sampler.engine import BatchSampler
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
-from mlx_commit.decoding.state import Unshifted
-from mlx_commit.decoding.stepping import BatchDecoding, Decoding
 from mlx_commit.decoding.views import TokenView
 
 __all__ = [

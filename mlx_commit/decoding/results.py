@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from mlx_commit.decoding.guesses import Alternatives
 from mlx_commit.decoding.protocols import TokenIds
+from mlx_commit.decoding.sampler.guesses import Alternatives
 
 StepReason = Literal["budget", "jump", "wait", "rule", "block", "next", "draft"]
 StopReason = Literal["stop", "length", "loop", "grammar", "cancelled"]

@@ -12,8 +12,8 @@ import huggingface_hub as hub
 import mlx.core as mx
 from huggingface_hub import errors
 
-from mlx_commit.integrations import weights
-from mlx_commit.integrations.repository import asking_hub, locate
+from mlx_commit.integrations.hub import weights
+from mlx_commit.integrations.hub.repository import asking_hub, locate
 
 FLOAT_DTYPES = {"F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
 # A quantised weight is stored under one of these endings, in a dtype that is no wide float.

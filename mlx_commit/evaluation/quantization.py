@@ -12,7 +12,7 @@ from mlx.nn.layers.base import Module
 from mlx.nn.layers.embedding import Embedding
 from mlx.utils import tree_unflatten
 
-from mlx_commit.integrations.hub import on_cpu
+from mlx_commit.integrations.hub.loading import on_cpu
 
 from .defaults import BIT_WIDTHS, GROUP_SIZE
 from .tensor_names import is_router, kind_of

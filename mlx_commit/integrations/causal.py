@@ -23,8 +23,8 @@ from mlx_commit.decoding import (
     decode_causal_canvas,
     decode_tokens,
 )
-from mlx_commit.decoding.adapters import CAUSAL_WIDTH
-from mlx_commit.integrations.hub import (
+from mlx_commit.decoding.loops.adapters import CAUSAL_WIDTH
+from mlx_commit.integrations.hub.loading import (
     load_tokenizer,
     loading,
     model_folder,
@@ -32,9 +32,9 @@ from mlx_commit.integrations.hub import (
     require_kind,
     with_generation_settings,
 )
+from mlx_commit.integrations.hub.weights import without_strays
 from mlx_commit.integrations.request import Mode, Request, Run
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, suppressed
-from mlx_commit.integrations.weights import without_strays
 
 
 class CachedModel:

@@ -34,10 +34,10 @@ from mlx_commit.decoding import (
     decode_canvas,
     linear,
 )
-from mlx_commit.decoding.adapters import join_rows
-from mlx_commit.decoding.blocks import Noise
+from mlx_commit.decoding.loops.adapters import join_rows
+from mlx_commit.decoding.loops.blocks import Noise
 from mlx_commit.integrations.detokenizer import TextStream
-from mlx_commit.integrations.hub import (
+from mlx_commit.integrations.hub.loading import (
     load_tokenizer,
     loading,
     model_folder,
@@ -45,10 +45,10 @@ from mlx_commit.integrations.hub import (
     require_kind,
     with_generation_settings,
 )
+from mlx_commit.integrations.hub.weights import without_strays
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, suppressed
 from mlx_commit.integrations.thoughts import AnswerStream, without_thoughts
-from mlx_commit.integrations.weights import without_strays
 
 _RESOLUTIONS = {"exact": None, "sparse": 4096}
 # mlx-vlm's schedule, for a config that has none.

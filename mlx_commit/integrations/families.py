@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from mlx_commit.integrations.hub import Kind, require_kind
+from mlx_commit.integrations.hub.loading import Kind, require_kind
 from mlx_commit.integrations.text import TextModel
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_commit import active_backend
-from mlx_commit.integrations.host_draw import HostSampling, draw, greedy, row_settings
+from mlx_commit.integrations.patching.host_draw import HostSampling, draw, greedy, row_settings
 from mlx_commit.ops.arguments import integer, number
 from mlx_commit.ops.drawing import next_key
 

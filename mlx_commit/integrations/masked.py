@@ -19,9 +19,9 @@ from mlx_commit.decoding import (
     TokenIds,
     decode_masks,
 )
-from mlx_commit.decoding.adapters import FILL_WIDTH
+from mlx_commit.decoding.loops.adapters import FILL_WIDTH
 from mlx_commit.integrations.encoders import MaskedEncoder, encoder_family
-from mlx_commit.integrations.hub import (
+from mlx_commit.integrations.hub.loading import (
     load_tokenizer,
     loading,
     model_folder,

@@ -17,7 +17,7 @@ from mlx_commit.decoding import GREEDY, Sampling, Stopping, TokenIds, decode_tok
 from mlx_commit.decoding.settings import MaxRepeats
 from mlx_commit.integrations.audio import SAMPLE_RATE, Samples, windows
 from mlx_commit.integrations.detokenizer import decode_text
-from mlx_commit.integrations.hub import (
+from mlx_commit.integrations.hub.loading import (
     load_tokenizer,
     loading,
     model_folder,

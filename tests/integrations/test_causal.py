@@ -14,7 +14,7 @@ from mlx_commit.decoding import (
     decode_causal_canvas,
     decode_tokens,
 )
-from mlx_commit.decoding.repeats import is_loop
+from mlx_commit.decoding.loops.repeats import is_loop
 from mlx_commit.integrations import causal
 from mlx_commit.integrations.causal import CachedModel, load_causal
 from tests.decoding.toys import host_reads

@@ -8,7 +8,7 @@ from mlx_lm.models import llama
 
 from mlx_commit.integrations.lm_sampler import make_sampler
 from tests.integrations import tiny_models
-from tests.integrations.comparison import DRAWS, assert_same_distribution
+from tests.integrations.patching.comparison import DRAWS, assert_same_distribution
 
 LOGPROBS = mx.log(mx.array([0.06, 0.3, 0.03, 0.2, 0.15, 0.04, 0.12, 0.1]))
 

@@ -2,20 +2,20 @@
 
 from typing import NamedTuple
 
-from mlx_commit.integrations.patching import (
+from mlx_commit.integrations.patching import ranks
+from mlx_commit.integrations.patching.hook import Hook
+from mlx_commit.integrations.patching.lm import sampling as lm_sampling
+from mlx_commit.integrations.patching.lm import speculation as lm_speculation
+from mlx_commit.integrations.patching.lm import top_logprobs as lm_top_logprobs
+from mlx_commit.integrations.patching.vlm import (
     diffusion_gemma,
-    lm_sampling,
-    lm_speculation,
-    lm_top_logprobs,
     masked_diffusion,
-    ranks,
     self_conditioning,
     softcap,
-    vlm_sampling,
-    vlm_speculation,
-    vlm_top_logprobs,
 )
-from mlx_commit.integrations.patching.hook import Hook
+from mlx_commit.integrations.patching.vlm import sampling as vlm_sampling
+from mlx_commit.integrations.patching.vlm import speculation as vlm_speculation
+from mlx_commit.integrations.patching.vlm import top_logprobs as vlm_top_logprobs
 
 # The releases that the tests run against.
 TESTED_VERSIONS = {"mlx_lm": "0.32.2", "mlx_vlm": "0.8.6"}

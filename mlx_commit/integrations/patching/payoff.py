@@ -5,8 +5,8 @@ import mlx.core as mx
 from mlx_commit import active_backend
 from mlx_commit.backends.choice import FALLBACK
 from mlx_commit.contract.constants import LOGIT_TYPES
-from mlx_commit.integrations.host_draw import MOST_TOP_TOKENS
 from mlx_commit.integrations.patching.hook import Declined
+from mlx_commit.integrations.patching.host_draw import MOST_TOP_TOKENS
 
 NO_BACKEND = Declined("want of a fused backend")
 PLAIN_ARGMAX = Declined("a greedy token, where MLX's argmax is as fast")

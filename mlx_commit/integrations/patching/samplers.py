@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
-from mlx_commit.integrations.host_draw import MOST_TOP_TOKENS, HostSampling
 from mlx_commit.integrations.patching import sampling, trials
 from mlx_commit.integrations.patching.hook import Declined, Function, Hook, hosts_versions
+from mlx_commit.integrations.patching.host_draw import MOST_TOP_TOKENS, HostSampling
 
 UNKNOWN_SAMPLER = Declined("a sampler of your own, or with a rarer filter")
 _MODULES = "mlx_lm.sample_utils", "mlx_vlm.sample_utils"

@@ -12,10 +12,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_commit.backends.tracing import traced
-from mlx_commit.integrations import host_draw
-from mlx_commit.integrations.host_draw import MOST_TOP_TOKENS, HostSampling, row_settings
-from mlx_commit.integrations.patching import payoff, trials
+from mlx_commit.integrations.patching import host_draw, payoff, trials
 from mlx_commit.integrations.patching.hook import Declined, Function, Hook
+from mlx_commit.integrations.patching.host_draw import MOST_TOP_TOKENS, HostSampling, row_settings
 from mlx_commit.ops.distribution import Distribution
 from mlx_commit.ops.drawing import next_key
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from mlx_commit.backends.tracing import traced
 from mlx_commit.contract.logits import TOKEN_STATS
-from mlx_commit.integrations.host_draw import (
+from mlx_commit.integrations.patching.host_draw import (
     HostRows,
     HostSampling,
     distribution,

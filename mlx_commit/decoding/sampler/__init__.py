@@ -1,0 +1,1 @@
+"""The rows' settings as arrays, and their keys, history and grammars."""

@@ -1,0 +1,1 @@
+"""The hooks in mlx-lm."""
