@@ -40,11 +40,9 @@ _ROWS = {
     # The options of a request.
     "a softcap: time over plain token_stats": (AT_MOST, 2, None),
     "filters: time over plain token_stats": (AT_MOST, 3, None),
-    # Three whole passes, for the total, the cutoff and the statistics, and a fifth more.
-    "top_p on flat logits: time over plain token_stats": (AT_MOST, 3.6, None),
+    "top_p on flat logits: time over plain token_stats": (AT_MOST, 3, None),
     "shared request options: time over plain token_stats": (AT_MOST, 1.5, None),
-    # A masked sum takes 1.5 plain ones, and each row's scattered ids cost a third more.
-    "request options by row: time over plain token_stats": (AT_MOST, 2, None),
+    "request options by row: time over plain token_stats": (AT_MOST, 1.5, None),
     "mixed rows: time over the costliest setting": (AT_MOST, 1.2, 1.2),
     # Serving.
     "top_tokens: time over token_stats": (AT_MOST, 2, 2),
@@ -53,8 +51,7 @@ _ROWS = {
     "block verification: time over the token method": (AT_MOST, 1.2, 1.2),
     "launches in a BatchSampler step with every option": (AT_MOST, 8, 8, ""),
     "launches in a BatchSampler step with every option: the most over the fewest": (AT_MOST, 1, 1),
-    # A CPU passes twice over the ids and edits every tile. Each adds about a quarter.
-    "a BatchSampler step with penalties: time at 8,000 tokens over 100": (AT_MOST, 1.7, 1.3),
+    "a BatchSampler step with penalties: time at 8,000 tokens over 100": (AT_MOST, 1.3, 1.3),
     # Python's time on the Metal path, which any machine can measure.
     "building token_stats with top_p: time over mlx-lm's sampler": (AT_MOST, 5, 5),
     "building drop-in ops chained: time over eager": (AT_MOST, 0.45, 0.45),
@@ -68,6 +65,8 @@ _ROWS = {
     "building patched sampling for 8 requests: time over mlx-lm's": (AT_MOST, 1, 1),
     "building patched sampling for one request with top_p: time over mlx-lm's": (AT_MOST, 5, 5),
     "a patched mlx-lm step: graph nodes at 32 requests over 2": (AT_MOST, 1, 1),
+    "memory gained on the Metal path under mixed requests": (AT_MOST, 150, 150, " MB"),
+    "steps that trace again under a realistic mix": (AT_MOST, 1, 1, "%"),
     # The output head and the embedding table.
     "sparse expected_embedding, unsure model: faster than the product": (AT_LEAST, 10, 10),
     "sparse expected_embedding, sure model: faster than the product": (AT_LEAST, 100, 100),
@@ -88,6 +87,11 @@ _ROWS = {
     ),
     # Computing the logits again makes four matmuls.
     "head_logprobs and its gradients: time over three matmuls": (AT_MOST, 1.4, 1.4),
+    "the gradient of head_stats' entropy, 2048 positions: memory over 512's": (AT_MOST, 1.25, 1.25),
+    # Fine-tuning with LoRA, through `mlx-commit run mlx_lm.lora`.
+    "mlx_lm.lora, SmolLM2: memory saved over the size of the logits": (AT_LEAST, 2, 2),
+    "mlx_lm.lora, SmolLM2: a step over the host's": (AT_MOST, 1.15, 1.15),
+    "mlx_lm.lora, 150,000 tokens on a small body: memory over the host's": (AT_MOST, 0.333, 0.333),
     # Our loops, with a model that costs nothing.
     # The floor is the step's ops, and the proposal and fresh noise as Python ints for the model.
     "a decode_canvas step: time over its floor": (AT_MOST, 1.5, None),
