@@ -1,6 +1,7 @@
 """What the loops hand back: a stream of steps that adds up to one result per row."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -132,6 +133,20 @@ class Result:
         return jumps / max(self.forward_passes - self.idle_passes, 1)
 
 
+class Results(list[Result]):
+    """The rows that have not been released, in order. An index from 0 up is a row's number."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) or (row := operator.index(index)) < 0:
+            return super().__getitem__(index)
+        if row < len(self) and (result := super().__getitem__(row)).row == row:
+            return result
+        for result in self:
+            if result.row == row:
+                return result
+        raise IndexError(f"row {row} has been released, or was never admitted")
+
+
 class DecodeError(ValueError):
     """A row cannot go on, and raises this until it is cancelled.
 
@@ -143,7 +158,7 @@ class DecodeError(ValueError):
         self.row = row
         self.step = step
         self.problem = problem
-        self.results: list[Result] = []
+        self.results = Results()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.row, self.step, self.problem), vars(self)
@@ -152,7 +167,7 @@ class DecodeError(ValueError):
 class DecodeInterrupt(KeyboardInterrupt):
     """Ctrl-C during a step. `results` holds what every row had committed."""
 
-    def __init__(self, results: list[Result]) -> None:
+    def __init__(self, results: Results) -> None:
         super().__init__()
         self.results = results
 

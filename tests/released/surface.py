@@ -42,7 +42,7 @@ MODULES = [
 # The manual calls these classes' methods without naming the classes.
 _RETURNED = "CausalLM", "DiffusionLM", "MaskedLM", "Whisper", "Patch", "BatchDecoding"
 # Only the loops make these, so the manual shows no call of them.
-_NEVER_CALLED = "Decoding", "Step", "TokenView"
+_NEVER_CALLED = "BatchDecoding", "Decoding", "Step", "TokenView"
 # It uses these words, but of other things.
 _NAMESAKES = "Sampling.stats", "Sampling.margin"
 # Their keys are tensors, or facts of one machine.

@@ -117,7 +117,6 @@ def decode_blocks(
     *,
     commit: Commit | Sequence[Commit | None] | None = None,
     sampling: Sampling | Sequence[Sampling] = GREEDY,
-    seeds: Sequence[int] | None = None,
     noise: Noise | None = None,
 ) -> BatchDecoding:
     """Continue each prompt block by block. Rows go through their blocks at their own pace.
@@ -127,12 +126,12 @@ def decode_blocks(
     are committed as soon as they and all before them can no longer change. If accepted tokens
     never change and there is no early stop, a masked model is asked for its open positions only.
 
-    `stopping`, `commit`, `sampling` and `seeds` are as in `decode_canvas`. `noise(row, count)`
-    replaces the random ids. It is asked for a whole block, at its start and after each step but
-    the last that `blocks.steps` allows.
+    `stopping`, `commit` and `sampling` are as in `decode_canvas`. `noise(row, count)` replaces the
+    random ids. It is asked for a whole block, at its start and after each step but the last that
+    `blocks.steps` allows.
     """
     loop = _BlockLoop(model, require_type("blocks", blocks, Blocks), noise)
-    return BatchDecoding(loop, prompts, stopping, sampling, commit, seeds)
+    return BatchDecoding(loop, prompts, stopping, sampling, commit)
 
 
 class _FixedBlockRow(Row):

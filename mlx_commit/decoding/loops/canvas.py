@@ -74,7 +74,6 @@ def decode_canvas(
     *,
     commit: Commit | Sequence[Commit | None] | None = None,
     sampling: Sampling | Sequence[Sampling] = GREEDY,
-    seeds: Sequence[int] | None = None,
 ) -> BatchDecoding:
     """Continue each prompt under a budget policy (by default `CommitPolicy()`) or a rule.
 
@@ -86,9 +85,9 @@ def decode_canvas(
     all before it are accepted too.
 
     `stopping`, `commit` and `sampling` may be lists with one for each prompt. A row's tokens never
-    depend on the rest of the batch. `seeds` gives each row its own in place of `sampling.seed`.
+    depend on the rest of the batch.
     """
-    return BatchDecoding(Rolling(model, canvas), prompts, stopping, sampling, commit, seeds)
+    return BatchDecoding(Rolling(model, canvas), prompts, stopping, sampling, commit)
 
 
 class RollingRow(Row):

@@ -1,16 +1,14 @@
 """The stepping core of every loop: rows join, take passes together, fail alone, and leave."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from numbers import Integral
 from typing import Any, Generic, Self, TypeVar
 
 from mlx_commit.decoding.checks import checked_ids, one_per_row, require_function, require_type
 from mlx_commit.decoding.device import Clock, wired_memory
 from mlx_commit.decoding.loops.decision import Commit, commit_for_row
 from mlx_commit.decoding.loops.rows import Row, RowSettings
-from mlx_commit.decoding.results import DecodeError, DecodeInterrupt, Result, Step
+from mlx_commit.decoding.results import DecodeError, DecodeInterrupt, Result, Results, Step
 from mlx_commit.decoding.sampler.engine import BatchSampler
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
 
@@ -103,11 +101,10 @@ class Decoding:
         stopping: Stopping | Sequence[Stopping],
         sampling: Sampling | Sequence[Sampling],
         commit: Commit | Sequence[Commit | None] | None = None,
-        seeds: Sequence[int] | None = None,
     ) -> None:
         self._loop, self._steps = loop, loop.steps()
         self._results: dict[int, Result] = {}
-        self._listed: list[Result] | None = []
+        self._listed: Results | None = Results()
         self._admitted = 0
         self._failure: Exception | None = None
         given = {"stopping": stopping, "sampling": sampling, "commit": commit}
@@ -116,27 +113,24 @@ class Decoding:
 
         if not hasattr(prompts, "__len__"):
             raise ValueError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
-        if seeds is not None and not hasattr(seeds, "__len__"):
-            raise ValueError(f"seeds must be a list with one for each prompt, not {seeds!r}")
         count = len(prompts)
         columns = [one_per_row(f"values of {name}", x, count) for name, x in given.items()]
-        columns.append(one_per_row("seeds", None if seeds is None else list(seeds), count))
-        for place, (prompt, ends, draws, decides, seed) in enumerate(
-            zip(prompts, *columns, strict=True)
-        ):
-            self._add(prompt, ends, draws, commit_for_row(decides, place, count), seed)
+        for place, (prompt, ends, draws, decides) in enumerate(zip(prompts, *columns, strict=True)):
+            self._add(prompt, ends, draws, commit_for_row(decides, place, count))
 
     @property
-    def results(self) -> list[Result]:
-        """One for each row that has not been released, in order."""
+    def results(self) -> Results:
+        """One for each row that has not been released, in order. `results[row]` is that row's."""
         if self._listed is None:
-            self._listed = list(self._results.values())
+            self._listed = Results(self._results.values())
         return self._listed
 
     @property
     def result(self) -> Result:
         """The first of `results`."""
-        return self.results[0]
+        for result in self._results.values():
+            return result
+        raise IndexError("there is no result: every row has been released, or none was admitted")
 
     @property
     def model_seconds(self) -> float:
@@ -206,14 +200,10 @@ class Decoding:
         self._steps.close()
         self._steps = self._loop.steps()
 
-    def _add(self, prompt: Any, stopping: Any, sampling: Any, commit: Any, seed: Any) -> int:
+    def _add(self, prompt: Any, stopping: Any, sampling: Any, commit: Any) -> int:
         require_function("model", self._loop.model)
         require_type("stopping", stopping, Stopping)
         require_type("sampling", sampling, Sampling)
-        if not isinstance(seed, Integral | None):
-            raise ValueError(f"a seed must be an integer, not {seed!r}")
-        if seed is not None:
-            sampling = dataclasses.replace(sampling, seed=seed)
         row = self._admitted
         self._loop.add(
             row, RowSettings(checked_ids("a prompt", prompt), stopping, sampling, commit)
@@ -235,7 +225,6 @@ class BatchDecoding(Decoding):
         *,
         commit: Commit | None = None,
         sampling: Sampling | None = None,
-        seed: int | None = None,
     ) -> int:
         """Add a row from the next pass on, also after the others have ended. Returns its number.
 
@@ -246,4 +235,4 @@ class BatchDecoding(Decoding):
         shared = self._shared
         commit = commit_for_row(shared["commit"] if commit is None else commit, 0, 1)
         stopping, sampling = stopping or shared["stopping"], sampling or shared["sampling"]
-        return self._add(prompt, stopping, sampling, commit, seed)
+        return self._add(prompt, stopping, sampling, commit)

@@ -69,8 +69,9 @@ def test_a_row_is_the_same_alone_as_in_a_batch(commit, canvas, temperature):
 
 
 def test_seeds_tell_copies_of_a_prompt_apart():
+    seeded = [Sampling(seed=seed) for seed in (1, 2, 1)]
     decoding = decode_canvas(
-        chaotic, [(1,)] * 3, NOISY, Stopping(8), commit=TopK(4), seeds=[1, 2, 1]
+        chaotic, [(1,)] * 3, NOISY, Stopping(8), commit=TopK(4), sampling=seeded
     )
     first, second, third = (result.token_ids for result in decoding.finish().results)
     assert first == third != second
@@ -212,7 +213,6 @@ def test_an_empty_batch_needs_no_pass():
         (lambda: Stopping(0), "max_tokens"),
         (lambda: Stopping(max_repeats=0), "max_repeats"),
         (lambda: Sampling(repetition_window=0), "repetition_window"),
-        (lambda: decode_canvas(SURE, [()], NOISY, Stopping(), seeds=[1, 2]), "2 seeds for 1"),
         (
             lambda: next(decode_canvas(lambda *_: (peaked([1]), None), [()], NOISY, Stopping())),
             r"shape \[1, 16\], not \[1, 4, vocab\]",

@@ -334,7 +334,6 @@ def on_canvas(prompts=((1,),), stopping=None, **keywords):
         (lambda: on_canvas(stopping=[Stopping()] * 2), "2 values of stopping for 1"),
         (lambda: on_canvas(commit=Threshold), "commit"),
         (lambda: on_canvas(commit=Threshold(mx.ones(3))), "3 values of threshold for 1"),
-        (lambda: on_canvas(seeds=3), "seeds"),
     ],
 )
 def test_bad_arguments_raise_at_the_call_by_name(call, message):

@@ -3,6 +3,7 @@
 import functools
 import gc
 import math
+import pickle
 import random
 import tracemalloc
 
@@ -186,6 +187,24 @@ def test_a_failed_row_raises_after_the_others_have_advanced_until_it_is_cancelle
         decoding.release(0)
     decoding.cancel(0)
     assert outcomes(decoding) == [([], 0, "cancelled"), *alone(loop)[:3]]
+
+
+def test_results_are_indexed_by_row_after_a_release(loop):
+    decoding = start(loop, REQUESTS[:4]).finish()
+    first, second, third, fourth = decoding.results
+    assert (decoding.release(0), decoding.release(2)) == (first, third)
+    decoding.admit((1,), Stopping(9), sampling=Sampling(suppress_ids=(900,)))
+    with pytest.raises(DecodeError) as caught:
+        decoding.finish()
+    failed = decoding.results[4]
+    assert decoding.result is second and failed.row == 4
+    for results in (decoding.results, pickle.loads(pickle.dumps(caught.value)).results):
+        assert results == [*results] == [second, fourth, failed] and len(results) == 3
+        assert (results[1], results[3], results[-1]) == (second, fourth, failed)
+        assert results[:2] == [second, fourth]
+        for row in (0, 2, 5):
+            with pytest.raises(IndexError, match=f"row {row} has been released, or"):
+                results[row]
 
 
 def test_copies_of_a_prompt_differ_without_a_seed(loop):
