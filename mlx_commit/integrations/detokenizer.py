@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenizers.decoders import WordPiece
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _HELD_TOKENS = 16  # enough for four characters, at a byte each
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # WordPiece records no spaces, and its decoder puts one before every word. These are never written.
@@ -22,6 +22,11 @@ _WORDPIECE_GAP = re.compile(rf"(?<=[(\[{{]) | (?=[)\]}}:;%])|(?<={_CJK}) (?={_CJ
 def decode_text(tokenizer: Any, token_ids: Sequence[int], after: Sequence[int] = ()) -> str:
     """The text that `token_ids` add to the tokens `after`, on which a leading space can depend."""
     return _decode(tokenizer, [*after, *token_ids])[len(_decode(tokenizer, list(after))) :]
+
+
+def token_text(tokenizer: Any, token_ids: Sequence[int]) -> str:
+    """The text of tokens as they read in the middle of a sentence."""
+    return decode_text(tokenizer, token_ids, after=tokenizer.encode("a", add_special_tokens=False))
 
 
 class TextStream:
@@ -37,7 +42,7 @@ class TextStream:
         self._pending += token_ids
         text = self.rest()
         # Only the last character can still change, or turn out to be half of a CRLF.
-        if not text or text.endswith((_INCOMPLETE, "\r")):
+        if not text or text.endswith((INCOMPLETE, "\r")):
             self._shown += len(text[:-1])
             if text and len(self._pending) > 2 * _HELD_TOKENS:
                 self._forget_shown_tokens()

@@ -1,22 +1,30 @@
 """JSON schemas and regular expressions as grammars, through llguidance."""
 
 import json
+import math
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any
 
-import llguidance.hf
-from llguidance import LLMatcher
-from transformers import PreTrainedTokenizerFast
+from llguidance import LLMatcher, LLTokenizer
 
 from mlx_commit.files import MAX_DOCUMENT_BYTES, FilePath, read_file, without_repeats
 from mlx_commit.integrations.text import TextModel
+from mlx_commit.integrations.vocabulary import vocabulary_of
 
 # A model that may write whitespace can go on for ever. A schema's "x-guidance" overrides this.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_EXACT_BELOW, _INT64_LIMIT = 2**53, 2**63
+_BYTES = LLTokenizer("byte")
 
 
 def from_json_schema(schema: dict[str, Any]) -> str:
     """The text of a grammar, which needs no model yet."""
-    return _checked("JSON schema", LLMatcher.grammar_from_json_schema(schema, _ONE_LINE))
+    grammar = LLMatcher.grammar_from_json_schema(schema, _ONE_LINE)
+    _check_numbers(json.loads(schema) if isinstance(schema, str) else schema)
+    return _checked("JSON schema", grammar)
 
 
 def from_regex(pattern: str) -> str:
@@ -36,14 +44,66 @@ def read_json_schema(path: FilePath) -> str:
 
 def matcher(lm: TextModel, grammar: str) -> LLMatcher:
     """A grammar's text as the `grammar` of a `Sampling` for this model."""
-    if not hasattr(lm.tokenizer, "backend_tokenizer") or not lm.stop_token_ids:
-        raise ValueError("a grammar needs a model with a tokenizer.json and an end token")
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=lm.tokenizer.backend_tokenizer)
-    try:
-        vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=list(lm.stop_token_ids))
-    except ValueError as error:
-        raise ValueError(f"a grammar cannot be used with this model's tokenizer: {error}") from None
-    return LLMatcher(vocabulary, grammar, log_level=0)
+    return tokenizer_matcher(lm.tokenizer, lm.stop_token_ids, grammar)
+
+
+def tokenizer_matcher(tokenizer: Any, end_ids: Iterable[int], grammar: str) -> LLMatcher:
+    """`matcher` for a tokenizer of transformers or mlx-lm. The tokens, decoded alone, match."""
+    tokens, dropped_space = vocabulary_of(tokenizer, end_ids)
+    parser = LLMatcher(tokens, grammar, log_level=0)
+    if dropped_space and parser.validate_tokens(list(dropped_space)):
+        return LLMatcher(tokens, _after_a_space(grammar), log_level=0)
+    return parser
+
+
+def _after_a_space(grammar: str) -> str:
+    """The grammar behind the space that SentencePiece puts before a text, and drops again."""
+    is_lark = not grammar.lstrip().startswith("{")
+    whole = {"grammars": [{"lark_grammar": grammar}]} if is_lark else json.loads(grammar)
+    body = whole["grammars"][0]
+    body["name"] = body.get("name") or "body"
+    whole["grammars"].insert(0, {"lark_grammar": f'start: " " @{body["name"]}'})
+    return json.dumps(whole)
+
+
+def _check_numbers(schema: Any) -> None:
+    """llguidance holds numbers as doubles and 64-bit integers, and rounds those that do not fit."""
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _check_numbers(part)
+    for key, value in schema.items() if isinstance(schema, dict) else ():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            _check_numbers(list(value.values()))
+        elif key in ("const", "enum", *_BOUNDS):
+            for number in _numbers_in(value):
+                if not _is_kept(key, number):
+                    raise ValueError(
+                        f"the JSON schema cannot be used: llguidance cannot hold {number} in "
+                        f'"{key}" exactly; use fewer digits, a string or a regular expression'
+                    )
+        elif key not in ("default", "examples"):
+            _check_numbers(value)
+
+
+def _numbers_in(value: Any) -> Iterator[float]:
+    if isinstance(value, int | float):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _numbers_in(part)
+
+
+def _is_kept(key: str, number: float) -> bool:
+    if abs(number) < _EXACT_BELOW and (key in _BOUNDS or isinstance(number, int)):
+        return True
+    if not math.isfinite(number) or float(number) <= -_INT64_LIMIT:  # which can crash it
+        return False
+    if key.startswith("exclusive") or (key in _BOUNDS and number >= _INT64_LIMIT):
+        # It writes no integer from this limit up, so an upper bound there always holds.
+        return key in ("maximum", "exclusiveMaximum") and number >= _INT64_LIMIT
+    alone = LLMatcher(_BYTES, LLMatcher.grammar_from_json_schema({"const": number}), log_level=0)
+    written = alone.compute_ff_bytes().decode()
+    return bool(written) and Decimal(written) == Decimal(str(number))
 
 
 def _checked(kind: str, grammar: str) -> str:

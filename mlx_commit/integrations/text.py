@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from mlx_commit.decoding import Stopping, TokenIds
 from mlx_commit.decoding.checks import checked_ids
 from mlx_commit.decoding.settings import MaxRepeats
-from mlx_commit.integrations.detokenizer import TextStream, decode_text
+from mlx_commit.integrations.detokenizer import TextStream, decode_text, token_text
 from mlx_commit.integrations.request import Mode, Request, Run, SelfConditioning
 
 PREFILL_CHUNK = 2048
@@ -105,8 +105,7 @@ class TextModel:
 
     def token_text(self, token_ids: Sequence[int]) -> str:
         """The text of tokens as they read in the middle of a sentence."""
-        word = self.tokenizer.encode("a", add_special_tokens=False)
-        return decode_text(self.tokenizer, token_ids, after=word)
+        return token_text(self.tokenizer, token_ids)
 
     def stopping(
         self, prompt: Sequence[int], max_tokens: int, max_repeats: MaxRepeats = Stopping.max_repeats
@@ -151,7 +150,9 @@ class TextModel:
             stop_ids = (*stopping.stop_token_ids, *map(self.token_id, request.extra_stops))
         except ValueError as error:
             raise ValueError(f"the extra stop token {error}") from error
-        continues = () if self.has_chat_template and request.chat else prompt
+        # A grammar describes its text as that reads alone.
+        is_answer = self.has_chat_template and request.chat
+        continues = () if is_answer or request.sampling.grammar is not None else prompt
         return prompt, dataclasses.replace(stopping, stop_token_ids=stop_ids), continues
 
     def _check_size(self, characters: int) -> None:

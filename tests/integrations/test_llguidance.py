@@ -11,10 +11,7 @@ import pytest
 from mlx_vlm.structured import _apply_llguidance_mask
 
 from mlx_commit import token_probabilities, token_stats
-from mlx_commit.integrations.causal import load_causal
-from mlx_commit.integrations.grammars import from_regex, matcher
 from tests.integrations import tokenizer_kinds
-from tests.integrations.saved_models import save_llama
 
 SCHEMA = {
     "type": "object",
@@ -60,8 +57,3 @@ def test_rows_with_their_own_grammars_write_only_what_those_allow(backend):
     document, code = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in written)
     assert list(json.loads(document)) == ["ok", "n"]
     assert (len(code), code[5]) == (9, "-")
-
-
-def test_a_tokenizer_that_llguidance_cannot_read_is_named_as_the_cause(tmp_path):
-    with pytest.raises(ValueError, match="this model's tokenizer"):
-        matcher(load_causal(save_llama(tmp_path)), from_regex("a"))
