@@ -52,6 +52,7 @@ _ROWS = {
     "launches in a BatchSampler step with every option": (AT_MOST, 8, 8, ""),
     "launches in a BatchSampler step with every option: the most over the fewest": (AT_MOST, 1, 1),
     "a BatchSampler step with penalties: time at 8,000 tokens over 100": (AT_MOST, 1.3, 1.3),
+    "a BatchSampler step beside a bias of 49,000 entries: time over one without": (AT_MOST, 2, 2),
     # Python's time on the Metal path, which any machine can measure.
     "building token_stats with top_p: time over mlx-lm's sampler": (AT_MOST, 5, 5),
     "building drop-in ops chained: time over eager": (AT_MOST, 0.45, 0.45),

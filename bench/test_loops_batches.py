@@ -113,6 +113,28 @@ def test_a_long_history(run):
     run.judge(f"building {work}", building[8000] / building[100])
 
 
+def test_a_row_with_a_long_bias_slows_no_other(run):
+    rows, vocab = 64, 49152
+    logits = 3 * mx.random.normal((rows, vocab), key=mx.random.key(0))
+
+    def one_leaves_and_one_joins(first):
+        sampler = BatchSampler()
+        for sampling in (first, *(Sampling(0.8, seed=row) for row in range(rows - 1))):
+            sampler.add(sampling)
+
+        def step():
+            sampler.remove(sampler.rows[1])
+            sampler.add(Sampling(0.8, seed=0))
+            return sampler(logits)
+
+        return step
+
+    biased = Sampling(0.8, logit_bias=dict.fromkeys(range(49_000), -1.0))
+    steps = one_leaves_and_one_joins(biased), one_leaves_and_one_joins(Sampling(0.8))
+    work = "a BatchSampler step beside a bias of 49,000 entries: time over one without"
+    run.judge(work, run.ratio(*steps))
+
+
 def free(loop, rows, stopping, reads_views=False, **settings):
     """A decode whose model costs nothing, and is sure of every position."""
     logits = 1e5 * mx.random.normal((rows or 1, WIDTH, SMALL_VOCAB), key=mx.random.key(0))

@@ -14,8 +14,18 @@ class CausalModel(Protocol):
         """Logits `[count, vocab]` for the token after each of the last `count` tokens.
 
         `token_ids` is the whole sequence. A model with a KV cache keeps the part that the last
-        call shares with this one, and trims the rest.
+        call shares with this one, and trims the rest. It may also have these members:
+
+        - `rewind(length)` is called after a draft, when only the first `length` tokens stay.
+        - `rereads` is true if that takes another pass over the kept part of the draft.
+        - `trim_limit` is the longest sequence that a draft may reach.
+        - `module` holds the weights, so that models which share them share their measured costs.
         """
+
+
+def rewind(model: CausalModel, length: int) -> None:
+    if take_back := getattr(model, "rewind", None):
+        take_back(length)
 
 
 class MaskedModel(Protocol):

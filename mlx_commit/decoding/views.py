@@ -23,10 +23,13 @@ class TokenView(Sequence[int]):
         count: int,
         tail: TokenIds | mx.array = (),
         notes: dict[Any, Any] | None = None,
+        guessed: int = 0,
     ) -> None:
         self._prompt, self._generated, self._count, self._tail = prompt, generated, count, tail
         self.notes = {} if notes is None else notes
         """One dict for the whole decode, in which a reader may keep what it has worked out."""
+        self.guessed = guessed
+        """How many of the last tokens are a draft, and may yet be taken back."""
 
     def follows(self, earlier: Sequence[int]) -> bool:
         """Whether `earlier` is from the same `decode_tokens`.

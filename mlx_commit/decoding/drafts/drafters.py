@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_commit.decoding.checks import check_logits, require_function
-from mlx_commit.decoding.protocols import CausalModel, TokenIds
-from mlx_commit.decoding.sampler.engine import BatchSampler
+from mlx_commit.decoding.protocols import CausalModel, TokenIds, rewind
+from mlx_commit.decoding.sampler.passes import PassSampler
 from mlx_commit.decoding.views import TokenView, as_read_by
 from mlx_commit.ops.arguments import integer
 
@@ -121,7 +121,7 @@ class Drafting:
         self._seen = 0  # the length of the drafter's last input
 
     def __call__(
-        self, sampler: BatchSampler, generated: list[int], room: int, target_vocab: int
+        self, sampler: PassSampler, generated: list[int], room: int, target_vocab: int
     ) -> tuple[mx.array, mx.array]:
         """Up to `room` drafts `[1, n]`, of tokens that the target has, and their logits."""
         if self._vocab is None and generated:  # Any of these may be a token that it lacks.
@@ -138,8 +138,14 @@ class Drafting:
         assert drafts is not None
         return drafts, mx.stack(logits, axis=1)
 
+    def rewind(self, length: int) -> None:
+        """Only the first `length` tokens of the round's text stay."""
+        self._seen = min(self._seen, length)
+        rewind(self._model, self._seen)
+
     def _logits(self, tail: TokenIds | mx.array) -> mx.array:
-        view = TokenView(self._prompt, self._generated, len(self._generated), tail, self._notes)
+        count = len(self._generated)
+        view = TokenView(self._prompt, self._generated, count, tail, self._notes, len(tail))
         # After a draft that was kept whole, two tokens are new to the drafter.
         count = max(len(view) - self._seen, 1) if self._seen else 1
         logits = self._model(as_read_by(self._model, view), count)

@@ -10,7 +10,7 @@ from mlx_commit.decoding.checks import check_logits, checked_ids, require_functi
 from mlx_commit.decoding.drafts.drafters import Drafting, ModelDrafter, as_input
 from mlx_commit.decoding.loops.rows import Row, RowSettings
 from mlx_commit.decoding.loops.stepping import Advance, Decoding, Loop
-from mlx_commit.decoding.protocols import CausalModel, Drafter, TokenIds
+from mlx_commit.decoding.protocols import CausalModel, Drafter, TokenIds, rewind
 from mlx_commit.decoding.results import Step
 from mlx_commit.decoding.sampler.guesses import Draws, Guesses, Readout, on_host
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
@@ -88,6 +88,8 @@ class _TokenLoop(Loop[Row]):
         def advance(_: int, row: Row) -> Step:
             guesses = row.guesses(readout, 0, len(draft) + 1)
             step = _commit(row, guesses, draft, _matching(guesses, draft))
+            if draft:
+                rewind(self.model, len(row.prompt) + len(row.generated) - 1)
             if step.stop_reason and isinstance(self._queued, KeyboardInterrupt):
                 raise self._queued  # No next pass will.
             return step
@@ -117,24 +119,27 @@ class _TokenLoop(Loop[Row]):
     def _verify(self, row: Row, drafts: mx.array, draft_logits: mx.array) -> Advance[Row]:
         inputs = as_input(drafts)
         logits = self._logits(row, inputs, len(inputs) + 1)
-        token_ids, lengths = self.sampler.verify(logits, drafts, draft_logits, append=False)
+        token_ids, lengths = self.sampler.verify(logits, drafts, draft_logits)
         draws = self.sampler.propose_next(logits, drafts, token_ids)
         with self.clock:
             readout = Readout(draws, lengths, inputs)
         (length,) = readout.verdict
         guesses = row.guesses(readout, 0, max(length, 1))
+        if length and self._drafting:
+            rewind(self.model, kept := len(row.prompt) + len(row.generated) + length - 1)
+            self._drafting.rewind(kept)
         return lambda *_: _commit(row, guesses, tuple(on_host(inputs)), length)
 
     def _logits(self, row: Row, tail: TokenIds | mx.array, count: int) -> mx.array:
-        token_ids = as_read_by(self.model, self._view(row, tail))
+        token_ids = as_read_by(self.model, self._view(row, tail, count - 1))
         with self.clock:
             logits: mx.array = self.model(token_ids, count)
         check_logits(logits, count)
         self._vocab = logits.shape[-1]
         return logits[None]
 
-    def _view(self, row: Row, tail: TokenIds | mx.array) -> TokenView:
-        return TokenView(row.prompt, row.generated, len(row.generated), tail, self._notes)
+    def _view(self, row: Row, tail: TokenIds | mx.array, guessed: int = 0) -> TokenView:
+        return TokenView(row.prompt, row.generated, len(row.generated), tail, self._notes, guessed)
 
 
 def _trim_limit(model: CausalModel, name: str) -> float:

@@ -17,7 +17,7 @@ from mlx_commit.decoding.loops.state import Shift, Unshifted
 from mlx_commit.decoding.loops.stepping import Advance, BatchDecoding, Loop
 from mlx_commit.decoding.protocols import CanvasModel, FeedbackModel, LastStep, TokenIds
 from mlx_commit.decoding.results import Step, StepReason
-from mlx_commit.decoding.sampler.engine import preceding
+from mlx_commit.decoding.sampler.batch import preceding
 from mlx_commit.decoding.sampler.guesses import Draws, Guesses, Readout, on_host
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
 from mlx_commit.decoding.views import DeferredCanvasRow, reads_views

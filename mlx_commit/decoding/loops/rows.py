@@ -11,9 +11,8 @@ from mlx_commit import AcceptanceRule, CommitPolicy
 from mlx_commit.decoding.loops.repeats import tokens_before_loop
 from mlx_commit.decoding.protocols import TokenIds
 from mlx_commit.decoding.results import DecodeError, Step, StepReason, StopReason
-from mlx_commit.decoding.sampler.batch import is_plain
-from mlx_commit.decoding.sampler.engine import BatchSampler
 from mlx_commit.decoding.sampler.guesses import Guesses, Readout
+from mlx_commit.decoding.sampler.passes import PassSampler, is_plain
 from mlx_commit.decoding.settings import Sampling, Stopping
 from mlx_commit.decoding.views import TokenView
 
@@ -42,9 +41,9 @@ class Row:
         """Whether the grammar has ever refused a token that a pass had accepted."""
         self._context = self.prompt
 
-    def join(self, sampler: BatchSampler, edits_logits: bool) -> None:
-        # Not strict, so that a request fails in the same way whenever it joins.
-        self.sampler, self.slot = sampler, sampler.add(self.sampling, self.prompt, strict=False)
+    def join(self, sampler: PassSampler, edits_logits: bool) -> None:
+        self.sampler = sampler
+        self.slot = sampler.add(self.sampling, self.prompt, self.stopping.stop_token_ids)
         self._has_logprobs = edits_logits or not is_plain(self.sampling)
 
     @property

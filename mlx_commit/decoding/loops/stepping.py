@@ -9,7 +9,7 @@ from mlx_commit.decoding.device import Clock, wired_memory
 from mlx_commit.decoding.loops.decision import Commit, commit_for_row
 from mlx_commit.decoding.loops.rows import Row, RowSettings
 from mlx_commit.decoding.results import DecodeError, DecodeInterrupt, Result, Results, Step
-from mlx_commit.decoding.sampler.engine import BatchSampler
+from mlx_commit.decoding.sampler.passes import PassSampler
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
 
 RowKind = TypeVar("RowKind", bound=Row)
@@ -23,7 +23,7 @@ class Loop(ABC, Generic[RowKind]):
     def __init__(self, model: Any, mask_id: int | None = None) -> None:
         self.model = model
         self.clock = Clock()
-        self.sampler = BatchSampler(mask_id=mask_id)
+        self.sampler = PassSampler(mask_id)
         self.edits_logits = mask_id is not None
         self.rows: dict[int, RowKind] = {}
         self.errors: dict[int, DecodeError] = {}
@@ -67,7 +67,6 @@ class Loop(ABC, Generic[RowKind]):
             self._has_changed = False
             self.regroup(rows)
         advance = self.run_pass(rows)
-        self.sampler.queue_history()
         problems = [self.sampler.problem(row.slot) for row in rows]
         for place, row in enumerate(rows):
             if row.index not in self.rows:  # It was cancelled before its turn.

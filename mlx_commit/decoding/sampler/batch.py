@@ -1,81 +1,168 @@
-"""The settings of one set of rows, and the ops that describe a pass under them."""
+"""Some of a sampler's rows, in one order: their options at each position, and what they draw."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
-from mlx_commit import token_logprobs, token_stats, top_tokens, top_two_margin
-from mlx_commit.decoding.sampler.by_row import floats, options_by_row
-from mlx_commit.decoding.sampler.guesses import Draws
-from mlx_commit.decoding.settings import Sampling
-from mlx_commit.ops.options import FILTERS
+from mlx_commit import DraftMatch, Proposal, VerifiedDrafts, sample_tokens, verify_drafts
+from mlx_commit.decoding.sampler.by_row import options_by_row
+from mlx_commit.decoding.sampler.history import Buffers, History
+from mlx_commit.decoding.sampler.parsers import bitmasks
+from mlx_commit.decoding.sampler.requests import Request
+
+# Draws at one place must be independent, so each adds its own multiple of this to the seed.
+_STREAM_STRIDE = 0x9E3779B9
+_VERIFYING, _DRAFTING = -1, -2  # Attempts count up from 0, and later drafts down.
 
 
 class Batch:
-    """What follows from the rows' settings alone. It is made anew when rows come or go."""
+    """It is made anew for other rows, or for another size of vocabulary."""
 
-    def __init__(self, samplings: dict[int, Sampling], mask_id: int | None, vocab: int) -> None:
-        self.rows, self.samplings = tuple(samplings), list(samplings.values())
-        self.top = max((each.top_logprobs for each in self.samplings), default=0)
-        self.misfits = {row: x for row, each in samplings.items() if (x := misfit(each, vocab))}
+    def __init__(
+        self, requests: list[Request], history: History, mask_id: int | None, vocab: int
+    ) -> None:
+        self.requests, self.history = requests, history
+        self.samplings = [request.sampling for request in requests]
         self.has_penalties = any(x.penalizes_recent or x.penalizes_output for x in self.samplings)
+        self._has_grammars = any(each.grammar is not None for each in self.samplings)
+        self._misfits = {request for request in requests if request.misfit(vocab)}
         self._mask_id = mask_id
-        self._needs_logprobs = mask_id is not None or not all(map(is_plain, self.samplings))
 
-    @cached_property
-    def options(self) -> dict[str, Any]:
-        return options_by_row(self.samplings, self._mask_id)
+    def buffers(self, room: int = 0) -> Buffers | None:
+        return self.history.buffers(self.requests, room)
 
-    def draws(
+    def options(
+        self,
+        vocab: int,
+        after: mx.array | None = None,
+        count: int = 1,
+        allowed: mx.array | None = None,
+    ) -> dict[str, Any]:
+        """All but the history's options, for the last `count` places up to the one after `after`.
+
+        `after`, `[rows, n]`, has tokens that are taken to follow the output. What differs by
+        position is `[rows, count, ...]`.
+        """
+        if self._has_grammars or self._misfits:
+            drafts: Any = [()] * len(self.requests) if after is None else after.tolist()
+            masks = [
+                mask
+                for request, ids in zip(self.requests, drafts, strict=True)
+                for mask in self._masks(request, ids)[-count:]
+            ]
+            own = bitmasks(masks, vocab)
+            own = own if count == 1 else mx.unflatten(own, 0, (-1, count))
+            if allowed is not None:
+                words = min(own.shape[-1], allowed.shape[-1])
+                own = own[..., :words] & allowed[..., :words]
+            allowed = own
+        return self._settings | ({} if allowed is None else {"allowed": allowed})
+
+    def all_options(
+        self, vocab: int, after: mx.array | None, count: int, allowed: mx.array | None = None
+    ) -> dict[str, Any]:
+        """`options`, with the keys and the penalties' lists of those places."""
+        options, buffers = self.options(vocab, after, count, allowed), self.buffers()
+        if buffers is None:
+            return options
+        if after is None or not after.size:
+            return options | buffers.lists() | {"key": buffers.keys}
+        seen = range(after.shape[1] + 1)[-count:]
+        options |= buffers.lists(preceding(after, seen)) if self.has_penalties else {}
+        return options | {
+            "key": buffers.keys[:, None] + mx.array([[0, n] for n in seen], mx.uint32)
+        }
+
+    def keys(self, streams: Sequence[int]) -> mx.array | None:
+        if (buffers := self.buffers()) is None:
+            return None
+        offsets = [[n * _STREAM_STRIDE % 2**32, 0] for n in streams]
+        return buffers.keys + mx.array(offsets, mx.uint32) if any(streams) else buffers.keys
+
+    def draft(
+        self, logits: mx.array, earlier: mx.array | None, allowed: mx.array | None = None
+    ) -> mx.array:
+        options = by_position(self.all_options(logits.shape[-1], earlier, 1, allowed), 1)
+        options["key"] = self.keys([_DRAFTING - (0 if earlier is None else earlier.shape[1])])
+        return sample_tokens(logits, processed=True, **options).ids
+
+    def verify(
         self,
         logits: mx.array,
-        options: dict[str, Any],
-        scales: Sequence[float] | None = None,
-        margin: bool = False,
-        repeats: int = 1,
-    ) -> Draws:
-        """Draw from what the filters leave, and judge the distribution before them."""
-        scored_at = self._score_temperature if scales is None else self._scored_at(scales)
-        if scored_at is not None and repeats > 1 and len(scored_at) > 1:
-            scored_at = mx.repeat(scored_at, repeats)
-        stats = token_stats(logits, score_temperature=scored_at, score_unfiltered=True, **options)
-        softcap, logprobs, margins = options.get("softcap"), None, None
-        if self._needs_logprobs or scales is not None:
-            ids = mx.stack([stats.sampled_ids, stats.greedy_ids], axis=-1)
-            logprobs = token_logprobs(logits, ids, softcap=softcap)
-        if margin:
-            edits = {name: x for name, x in options.items() if name not in ("key", *FILTERS)}
-            if scored_at is not None:
-                edits["temperature"] = scored_at
-            margins = top_two_margin(logits, **edits)
-        top = top_tokens(logits, self.top, softcap=softcap) if self.top else None
-        return Draws(stats, logprobs, top, margins)
+        draft_ids: mx.array,
+        draft_logits: mx.array | None,
+        allowed: mx.array | None = None,
+        **ends: Any,
+    ) -> VerifiedDrafts:
+        """By blocks. Without `draft_logits`, the tokens are those that plain steps would draw."""
+        rows, count, vocab = logits.shape
+        if draft_logits is None:
+            options = by_position(self.all_options(vocab, draft_ids, count, allowed), count)
+            drawn = sample_tokens(logits.flatten(0, 1), **options)
+            return matched(drawn.ids.reshape(rows, count), draft_ids, **ends)
+        # The masks must reach every token that the drafter could draw.
+        options = self.all_options(max(vocab, draft_logits.shape[-1]), draft_ids, count, allowed)
+        options |= ends | {"key": self.keys([_VERIFYING]), "method": "block"}
+        return verify_drafts(logits, draft_ids, draft_logits, **options)
+
+    def advance(self, buffers: Buffers | None, ids: mx.array, lengths: mx.array | None) -> None:
+        """Note that the device has appended `ids`, or the first `lengths` of each row's."""
+        if buffers is not None:
+            self.history.advance(self.requests, buffers, ids.size // len(ids))
+        if not self._has_grammars:
+            return
+        mx.async_eval(ids, lengths)
+
+        @cache
+        def written() -> Any:
+            rows: Any = ids.tolist()
+            if lengths is None:
+                return [[token] for token in rows]
+            counts: Any = lengths.tolist()
+            return [row[:count] for row, count in zip(rows, counts, strict=True)]
+
+        for place, request in enumerate(self.requests):
+            if request.sampling.grammar is not None:
+                request.unread = partial(lambda place: written()[place], place)
 
     @cached_property
-    def _score_temperature(self) -> mx.array | None:
-        return self._scored_at([1.0] * len(self.rows))
+    def _settings(self) -> dict[str, Any]:
+        return options_by_row(self.requests, self._mask_id)
 
-    def _scored_at(self, scales: Sequence[float]) -> mx.array | None:
-        """None if it is that of the draws, which spares a read of the logits."""
-        pairs = list(zip(self.samplings, scales, strict=True))
-        scored_at = [(each.score_temperature or 1.0) * scale for each, scale in pairs]
-        drawn_at = [1.0 if each.is_greedy else each.temperature * scale for each, scale in pairs]
-        return None if scored_at == drawn_at else floats(scored_at)
-
-
-def misfit(sampling: Sampling, vocab: int) -> str:
-    """The token, if any, that a request names and the logits lack."""
-    for name, ids in ("suppress_ids", sampling.suppress_ids), ("logit_bias", sampling.logit_bias):
-        if ids and max(ids) >= vocab:
-            return f"{name} holds {max(ids)}, but ids run from 0 to {vocab - 1}"
-    return ""
+    def _masks(self, request: Request, drafts: Sequence[int]) -> Sequence[bytes | None]:
+        """What a row may draw before each draft, and after the last. None is anything."""
+        if request in self._misfits:
+            return [b""] * (len(drafts) + 1)
+        parser = request.parser
+        return parser.masks_after(drafts) if parser else [None] * (len(drafts) + 1)
 
 
-def is_plain(sampling: Sampling) -> bool:
-    """Whether a token's confidence is the model's own probability, and too large to underflow."""
-    is_edited = sampling.suppress_ids or sampling.logit_bias or sampling.grammar is not None
-    is_penalized = sampling.penalizes_recent or sampling.penalizes_output
-    is_heated = sampling.temperature > 1 or sampling.score_temperature not in (None, 1)
-    return not (is_edited or is_penalized or is_heated)
+def matched(token_ids: mx.array, draft_ids: mx.array, **ends: Any) -> VerifiedDrafts:
+    """Keep drafts while the target drew them too, and one token more, up to an id of -1."""
+    drafts = mx.pad(draft_ids, [(0, 0), (0, 1)], constant_values=-1)
+    is_drawn = mx.cummin(token_ids, axis=1) >= 0
+    kept = DraftMatch(**ends)(Proposal(token_ids, draft_ids=drafts), is_drawn)
+    return VerifiedDrafts(token_ids, kept.sum(axis=1))
+
+
+def preceding(token_ids: mx.array, counts: Sequence[int]) -> mx.array:
+    """For each of `counts`, a list with that many of a row's first `token_ids`."""
+    is_seen = mx.arange(token_ids.shape[1]) < mx.array(list(counts))[:, None]
+    return mx.where(is_seen, token_ids[:, None], -1)
+
+
+def by_position(options: dict[str, Any], count: int) -> dict[str, Any]:
+    """The options for logits in which each of a row's `count` positions is a row of its own."""
+
+    def spread(value: Any) -> Any:
+        if not isinstance(value, mx.array):
+            return value
+        if value.ndim == 3:
+            return value.flatten(0, 1)
+        return value if len(value) == 1 or count == 1 else mx.repeat(value, count, axis=0)
+
+    spread_options: dict[str, Any] = tree_map(spread, options)
+    return spread_options

@@ -1,36 +1,36 @@
 """The `Sampling` of every batch row, as the options of one call."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_commit.contract.constants import INT32_MAX
-from mlx_commit.decoding.device import padded_ids
+from mlx_commit.decoding.sampler.requests import Request
 from mlx_commit.decoding.settings import LARGEST, Sampling
 
 
-def options_by_row(samplings: Sequence[Sampling], mask_id: int | None = None) -> dict[str, Any]:
+def options_by_row(requests: Sequence[Request], mask_id: int | None = None) -> dict[str, Any]:
     """All the options but the grammars and the lists that the penalties act on.
 
     One that is off in every row is left out. The others are arrays, so that new numbers trace and
     compile nothing. No row may draw `mask_id`.
     """
+    samplings = [request.sampling for request in requests]
     options: dict[str, Any] = {"temperature": temperatures(samplings)}
     if samplings[0].softcap:
         options["softcap"] = samplings[0].softcap
 
-    masks = () if mask_id is None else (mask_id,)
-    suppressed = [each.suppress_ids for each in samplings]
+    masks = array("i", () if mask_id is None else (mask_id,))
+    suppressed = [request.suppress_ids for request in requests]
     if masks or any(suppressed):
         if suppressed.count(suppressed[0]) == len(suppressed):
             del suppressed[1:]
-        options["suppress_ids"] = _padded([masks + ids for ids in suppressed])
-    biases = [each.logit_bias or {} for each in samplings]
-    if any(biases):
-        ids = _padded([tuple(row) for row in biases])
-        values = [[*row.values(), *[0.0] * (ids.shape[1] - len(row))] for row in biases]
-        options["logit_bias"] = ids, mx.array(values)
+        options["suppress_ids"] = _padded([masks + ids for ids in suppressed], -1)
+    if any(request.bias_ids for request in requests):
+        ids = _padded([request.bias_ids for request in requests], -1)
+        options["logit_bias"] = ids, _padded([request.biases for request in requests], 0)
     if any(each.penalizes_recent for each in samplings):
         options["repetition_penalty"] = floats(each.repetition_penalty or 1 for each in samplings)
     if any(each.penalizes_output for each in samplings):
@@ -69,5 +69,10 @@ def power_of_two(least: int) -> int:
     return least and 1 << (least - 1).bit_length()
 
 
-def _padded(rows: Sequence[Sequence[int]]) -> mx.array:
-    return padded_ids(rows, power_of_two(max(map(len, rows))))
+def _padded(rows: Sequence["array[Any]"], blank: int) -> mx.array:
+    """Joined as bytes, which costs Python nothing for each entry."""
+    kind, width = rows[0].typecode, power_of_two(max(map(len, rows)))
+    padding = array(kind, [blank]) * width
+    flat = b"".join(part for row in rows for part in (row, padding[len(row) :]))
+    table: Any = memoryview(flat)
+    return mx.array(table.cast(kind, (len(rows), width)))

@@ -1,17 +1,14 @@
 """What a batch's rows have written, on the device: their random keys and their penalties' lists."""
 
-import zlib
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import mlx.core as mx
 
 from mlx_commit.backends.tracing import traced
-from mlx_commit.contract.constants import INT32_MAX
 from mlx_commit.decoding.device import padded_ids
-from mlx_commit.decoding.protocols import TokenIds
 from mlx_commit.decoding.sampler.by_row import power_of_two
-from mlx_commit.decoding.settings import Sampling
+from mlx_commit.decoding.sampler.requests import Request
 
 _LEAST_CAPACITY = 64
 
@@ -83,103 +80,93 @@ class Buffers(NamedTuple):
         return (self.places.astype(mx.int32) - 1 - self.turns) % self.windows
 
 
-@dataclass
-class _Record:
-    seed: mx.array
-    window: int  # 0 without a repetition penalty
-    prompt_end: TokenIds
-    keeps_output: bool
-    is_needed: bool
-    most_tokens: int = 0  # an upper bound, since the device may know better
-    unsent: list[int] = field(default_factory=list)
-
-
 class History:
-    """Keeps `Buffers` in step with rows that come, go and grow. It never waits for the device."""
+    """Keeps one table of `Buffers` in step with rows that come, go and grow. It never waits."""
 
     def __init__(self) -> None:
-        self._records: dict[int, _Record] = {}
-        self._buffers: Buffers | None = None
-        self._places: dict[int, int] = {}  # where each row is in the buffers
+        self._requests: list[Request] = []
+        self._table: Buffers | None = None
+        self._places: dict[Request, int] = {}  # where each row is in the table
         self._capacity = 0  # or 0 when the rows have changed
 
-    def add(self, row: int, sampling: Sampling, prompt: TokenIds) -> None:
-        if sampling.seed is None and not sampling.is_greedy:
-            seed = mx.random.randint(0, INT32_MAX, dtype=mx.uint32)
-            mx.async_eval(seed)  # A lazy array could be used by this thread alone.
-        else:
-            seed = mx.array(zlib.crc32(b"%d" % (sampling.seed or 0)), mx.uint32)
-        window = min(sampling.repetition_window, INT32_MAX) if sampling.penalizes_recent else 0
-        is_needed = bool(window) or sampling.penalizes_output or not sampling.is_greedy
-        prompt_end = prompt[-window:] if window else ()
-        self._records[row] = _Record(seed, window, prompt_end, sampling.penalizes_output, is_needed)
+    def add(self, request: Request) -> None:
+        self._requests.append(request)
         self._capacity = 0
 
-    def remove(self, row: int) -> None:
-        del self._records[row]
+    def remove(self, request: Request) -> None:
+        self._requests.remove(request)
+        self._places.pop(request, None)
         self._capacity = 0
-        if not self._records:
-            self._buffers, self._places = None, {}
+        if not self._places:
+            self._table = None
 
-    def append(self, row: int, token_ids: TokenIds) -> None:
-        """Tokens that the host knows. Those of all rows go to the device together."""
-        if (record := self._records[row]).is_needed:
-            record.unsent += token_ids
-            record.most_tokens += len(token_ids)
+    def buffers(self, requests: list[Request], room: int = 0) -> Buffers | None:
+        """Of these rows, with room for this many more tokens. None if none of them needs any."""
+        if not any(request.has_history for request in requests):
+            return None
+        everyone = self._requests
+        unsent = max(len(request.unsent) for request in everyone)
+        needed = max(request.most_tokens for request in everyone) + max(room, unsent, 1)
+        if self._table is None or needed > self._capacity:
+            self._capacity = power_of_two(max(needed, _LEAST_CAPACITY))
+            self._table = self._rebuilt()
+        if unsent:
+            token_ids = padded_ids([request.unsent for request in everyone])
+            lengths = mx.array([[len(request.unsent)] for request in everyone])
+            self._table = with_tokens(self._table, token_ids, lengths)
+            for request in everyone:
+                request.unsent = []
+        if requests == everyone:
+            return self._table
+        places = self._places_of(requests)
+        return Buffers._make(x[places] if x.size else x[: len(requests)] for x in self._table)
 
-    def advance(self, buffers: Buffers, most_tokens: int) -> None:
-        """Adopt buffers to which the device has appended."""
-        self._buffers = buffers
-        for record in self._records.values():
-            record.most_tokens += most_tokens
+    def advance(self, requests: list[Request], buffers: Buffers, most_tokens: int) -> None:
+        """Adopt these rows' buffers, to which the device has appended."""
+        for request in requests:
+            request.most_tokens += most_tokens
+        if self._table is None or requests == self._requests:
+            self._table = buffers
+            return
+        places = self._places_of(requests)
+        for whole, part in zip(self._table[:3], buffers, strict=False):
+            if whole.size:
+                whole[places] = part
 
     def queue(self) -> None:
-        if self._buffers is not None:
-            mx.async_eval(self._buffers)
+        """A lazy array could be used by this thread alone, and another may take the next step."""
+        if self._table is not None:
+            mx.async_eval(self._table)
 
-    def buffers(self, room: int = 0) -> Buffers | None:
-        """With room for this many more tokens. None if all rows are greedy and have no penalty."""
-        records = self._records.values()
-        if not any(record.is_needed for record in records):
-            self._buffers, self._places = None, {}
-            return None
-        unsent = max(len(record.unsent) for record in records)
-        needed = max(record.most_tokens for record in records) + max(room, unsent, 1)
-        if self._buffers is None or needed > self._capacity:
-            self._capacity = power_of_two(max(needed, _LEAST_CAPACITY))
-            self._buffers = self._rebuilt()
-        if unsent:
-            token_ids = padded_ids([record.unsent for record in records])
-            lengths = mx.array([[len(record.unsent)] for record in records])
-            self._buffers = with_tokens(self._buffers, token_ids, lengths)
-            for record in records:
-                record.unsent = []
-        return self._buffers
+    def _places_of(self, requests: Sequence[Request]) -> mx.array:
+        return mx.array([self._places[request] for request in requests])
 
     def _rebuilt(self) -> Buffers:
-        records, capacity = list(self._records.values()), self._capacity
-        output_width = capacity if any(record.keeps_output for record in records) else 0
-        ring_width = power_of_two(max(min(r.window, len(r.prompt_end) + capacity) for r in records))
-        # Rows join at the end, so those that are in the buffers already come first.
-        stayed = [self._places[row] for row in self._records if row in self._places]
-        self._places = {row: place for place, row in enumerate(self._records)}
+        requests, capacity = self._requests, self._capacity
+        output_width = capacity * any(r.sampling.penalizes_output for r in requests)
+        ring_width = power_of_two(
+            max(min(r.window, len(r.prompt_end) + capacity) for r in requests)
+        )
+        # Rows join at the end, so those that are in the table already come first.
+        stayed = len(self._places)
 
         parts = []
-        if stayed and (old := self._buffers) is not None:
-            rows = mx.array(stayed)
+        if (old := self._table) is not None:
+            rows = self._places_of(requests[:stayed])
             lists = (
                 _resized(old.generated, rows, output_width),
                 _resized(old.recent, rows, ring_width),
             )
             parts.append((old.keys[rows], *lists))
-        if joined := records[len(stayed) :]:
-            keys = mx.pad(mx.stack([record.seed for record in joined])[:, None], [(0, 0), (0, 1)])
-            recent = padded_ids([record.prompt_end for record in joined], ring_width)
+        if joined := requests[stayed:]:
+            keys = mx.pad(mx.stack([r.seed for r in joined])[:, None], [(0, 0), (0, 1)])
+            recent = padded_ids([r.prompt_end for r in joined], ring_width)
             parts.append((keys, mx.full((len(joined), output_width), -1), recent))
         keys, generated, recent = (mx.concatenate(list(each)) for each in zip(*parts, strict=True))
+        self._places = {request: place for place, request in enumerate(requests)}
 
-        windows, slots = mx.array([[r.window or 1] for r in records]), mx.arange(ring_width)
-        filled = mx.array([[len(record.prompt_end)] for record in records])
+        windows, slots = mx.array([[r.window or 1] for r in requests]), mx.arange(ring_width)
+        filled = mx.array([[len(r.prompt_end)] for r in requests])
         turns = mx.where(slots < windows, (slots - filled) % windows, -1)
         return Buffers(keys, generated, recent, windows, turns)
 

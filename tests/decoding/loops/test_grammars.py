@@ -1,6 +1,7 @@
 """A grammar holds in every loop."""
 
 import re
+import sys
 
 import mlx.core as mx
 import pytest
@@ -116,3 +117,16 @@ def test_a_pass_commits_the_prefix_that_the_grammar_accepts(decode):
         ((1, 2), (0, 1)),
         ((3, 4, 5, 6), (0, 1, 2, 3)),
     ]
+
+
+@every_loop
+@pytest.mark.parametrize("stop", [12, 7], ids=["unknown to the grammar", "a digit"])
+def test_a_stop_token_comes_just_where_the_grammar_may_end(loop, stop, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "STOPPING", Stopping(40, (END, stop)))
+    result = (
+        loop(sampling=Sampling(logit_bias={stop: 1000}, grammar=digits("[0-9]{3,}")))
+        .finish()
+        .result
+    )
+    assert (result.token_ids[3:], result.stop_reason) == ([stop], "stop")
+    assert stop not in result.token_ids[:3]

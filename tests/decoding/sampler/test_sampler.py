@@ -1,13 +1,22 @@
 """`BatchSampler`, as an engine with its own loop uses it."""
 
+import dataclasses
+import functools
+import itertools
 import math
+import operator
 import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 from mlx_commit import sample_tokens
 from mlx_commit.decoding import BatchSampler, Sampling, Stopping, decode_tokens
+from mlx_commit.decoding.sampler import engine
 from tests.decoding.toys import END, VOCAB, digits, host_reads, markov
 
 EVERY_OPTION = Sampling(
@@ -150,3 +159,156 @@ def test_add_refuses_an_id_past_a_vocabulary_that_it_knows():
     with pytest.raises(ValueError, match="suppress_ids holds 900"):
         sampler.add(Sampling(suppress_ids=(900,)))
     assert sampler.rows == [row]
+
+
+def test_a_refused_add_leaves_no_trace():
+    def tokens(refusals):
+        mx.random.seed(0)
+        sampler = BatchSampler()
+        sampler.add(Sampling(1.0))
+        sampler(mx.zeros((1, VOCAB)))
+        for sampling, message in refusals:
+            with pytest.raises(ValueError, match=message):
+                sampler.add(sampling)
+        assert sampler.add(Sampling(1.0)) == 1
+        return [sampler(mx.zeros((2, VOCAB))).ids.tolist() for _ in range(8)]
+
+    refusals = [
+        (Sampling(1.0, seed=10**5000), "seed has more than"),
+        (Sampling(1.0, logit_bias={VOCAB: 1}), "logit_bias holds"),
+        (Sampling(1.0, grammar=Breaking("deep_copy", 0)), "deep_copy broke"),
+    ]
+    assert tokens(refusals) == tokens([])
+
+
+class Breaking:
+    """A grammar of digits, one of whose methods raises once the text is `length` long."""
+
+    def __init__(self, method, length, grammar=None):
+        self.method, self.length, self.grammar = method, length, grammar or digits("[0-9]+")
+
+    def _call(self, name, *arguments):
+        if name == self.method and self.length <= 0:
+            raise RuntimeError(f"{name} broke")
+        return getattr(self.grammar, name)(*arguments)
+
+    def deep_copy(self):
+        return Breaking(self.method, self.length, self._call("deep_copy"))
+
+    def consume_token(self, token):
+        self.length -= 1
+        return self._call("consume_token", token)
+
+    compute_bitmask = functools.partialmethod(_call, "compute_bitmask")
+    is_stopped = functools.partialmethod(_call, "is_stopped")
+    is_accepting = functools.partialmethod(_call, "is_accepting")
+    get_error = functools.partialmethod(_call, "get_error")
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["deep_copy", "consume_token", "compute_bitmask", "is_stopped", "is_accepting", "get_error"],
+)
+def test_a_grammar_that_raises_fails_only_its_own_row(method):
+    sampler, logits = BatchSampler(), mx.zeros((2, 2, VOCAB))
+    bad = sampler.add(Sampling(grammar=Breaking(method, 2)), stop_token_ids=[END])
+    good = sampler.add(Sampling(grammar=digits("0+")))
+    for _ in range(3):
+        drafts = sampler.draft(logits[:, 0])[:, None]
+        _, lengths = sampler.verify(logits, drafts, logits[:, :1])
+        assert lengths[good] == 2
+    assert lengths[bad] == 0
+    assert f"{method} broke" in sampler.problem(bad)
+    assert not sampler.problem(good)
+
+
+LONG_LISTS = [
+    Sampling(0.9, seed=4, logit_bias={x: x % 7 / 3 for x in range(1500)}, presence_penalty=1),
+    Sampling(suppress_ids=range(1200), top_logprobs=1),
+    Sampling(1.0, seed=5, repetition_penalty=9, repetition_window=10**6),
+]
+
+
+def test_a_row_draws_the_same_among_any_rows_in_any_order():
+    vocab, source, prompt = 1600, random.Random(0), range(1100)
+    samplings = [*SAMPLINGS, *LONG_LISTS]
+    logits = mx.random.normal((len(samplings), 80, 3, vocab), key=mx.random.key(0))
+    masks = mx.array(np.random.default_rng(0).integers(2**32, size=(9, 80, 3, 50), dtype=np.uint32))
+    masks[..., 0] = 2**32 - 1  # The grammar needs its digits.
+
+    def step(sampler, rows, numbers, turns):
+        """Each row's tokens. Plain steps, drafts that are drawn, and guesses take turns."""
+        target, allowed = logits[mx.array(numbers), turns], masks[mx.array(numbers), turns]
+        if (kind := turns[0].item() % 3) == 0:
+            return sampler(target[:, 0], rows=rows, allowed=allowed[:, 0]).ids[:, None].tolist()
+        drafter, drafts = target[:, :2] / 2, mx.zeros((len(rows), 0), mx.int32)
+        for place in range(2):
+            drawn = sampler.draft(drafter[:, place], drafts, rows=rows, allowed=allowed[:, place])
+            drafts = mx.concatenate([drafts, drawn[:, None]], axis=1)
+        given = drafter if kind == 1 else None
+        ids, lengths = sampler.verify(target, drafts, given, rows=rows, allowed=allowed)
+        return [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
+
+    together, alone = BatchSampler(), [BatchSampler() for _ in samplings]
+    for sampling, sampler in zip(samplings, alone, strict=True):
+        sampler.add(sampling, prompt)
+    for turn in range(60):
+        if turn < len(samplings):
+            together.add(samplings[turn], prompt)
+        if turn == 40:
+            together.remove(1)
+        rows = source.sample(together.rows, source.randint(1, len(together.rows)))
+        expected = [step(alone[row], [0], [row], mx.array([turn]))[0] for row in rows]
+        assert step(together, rows, rows, mx.full(len(rows), turn)) == expected
+        for row, tokens in zip(rows, expected, strict=True):
+            for place, token in enumerate(tokens):
+                assert masks[row, turn, place, token // 32].item() >> token % 32 & 1
+
+
+@pytest.mark.parametrize("sampling", LONG_LISTS)
+def test_long_lists_hold_and_are_not_given_to_other_rows(sampling):
+    sampler, logits = BatchSampler(), mx.linspace(1, 0, 1600)[None]
+    rows = [sampler.add(Sampling(logit_bias={1: 5})), sampler.add(sampling, range(1100))]
+    greedy = dataclasses.replace(sampling, temperature=0)
+    rows.append(sampler.add(greedy, range(1100)))
+    with mock.patch.object(engine, "sample_tokens", wraps=sample_tokens) as calls:
+        ids = sampler(mx.repeat(logits, 3, axis=0)).ids.tolist()
+    assert (ids[0], ids[2]) == (1, [6, 1200, 1100][LONG_LISTS.index(sampling)])
+    shared = tree_flatten(calls.call_args_list[0].kwargs)
+    assert max(getattr(value, "size", 0) for _, value in shared) < 1000
+
+
+def test_masks_hold_with_a_grammar_and_for_one_call():
+    sampler, logits = BatchSampler(), mx.arange(float(VOCAB))[None]
+    sampler.add(Sampling(grammar=digits("[1-5]+")))
+    assert sampler(logits, allowed=np.array([[0b1000_0110]], np.int32)).ids.tolist() == [2]
+    assert sampler(-logits).ids.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [([0, 7], "no row 7"), ([1, 1], "row 1 more than once"), (3, "a list"), ([0.5, 1], "a list")],
+)
+def test_bad_rows_are_refused(rows, message):
+    sampler = BatchSampler()
+    for _ in range(2):
+        sampler.add(Sampling(1.0))
+    with pytest.raises(ValueError, match=message):
+        sampler(mx.zeros((2, VOCAB)), rows=rows)
+
+
+def test_threads_take_turns():
+    def tokens(on_thread):
+        sampler, found = BatchSampler(), []
+        for sampling in SAMPLINGS:
+            on_thread(sampler.add, sampling, (1, 2))
+            rows = sampler.rows[::-2]
+            # Nothing is read here, so only the sampler can have sent its work to the device.
+            on_thread(lambda: sampler(mx.zeros((len(sampler.rows), VOCAB))))
+            on_thread(sampler.append, 0, [1])
+            on_thread(lambda rows: sampler.draft(mx.zeros((len(rows), VOCAB)), rows=rows), rows)
+            found += on_thread(lambda: sampler(mx.ones((len(sampler.rows), VOCAB))).ids.tolist())
+        return found
+
+    pools = itertools.cycle([ThreadPoolExecutor(1) for _ in range(3)])
+    assert tokens(lambda *call: next(pools).submit(*call).result()) == tokens(operator.call)
