@@ -1,7 +1,7 @@
 """Taking the positions of an output head a chunk at a time, to bound the memory of its logits."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -44,16 +44,11 @@ class Chunk(NamedTuple):
         """Its part of an array with a vector for each position, as ``[rows, columns, n]``."""
         return x.reshape(self.batch, self.length, -1)[self.rows, self.columns]
 
-    def setting(self, x: Any) -> Any:
-        """Its part of a number, or of an array for all rows, by row or by position."""
-        if not isinstance(x, mx.array):
-            return x
+    def setting(self, x: mx.array) -> mx.array:
+        """Its part of an array for all rows, by row or by position."""
         if x.ndim > 2:
             return self.positions(x)
         return x[self.rows] if len(x) == self.batch else x
-
-    def options(self, arrays: Mapping[str, mx.array]) -> dict[str, mx.array]:
-        return {name: self.setting(x) for name, x in arrays.items() if name != "logits"}
 
 
 def chunks_of(shape: tuple[int, ...]) -> list[Chunk]:

@@ -1,11 +1,12 @@
 """The ops on an output head, which never hold the logits of all positions at once."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import mlx.core as mx
 
 from ..backends.streams import StreamOrDevice, on_stream
-from .chunks import Chunk, after, chunks_of, joined, projection
+from .chunks import Chunk, chunks_of, projection
 from .distribution import Distribution
 from .drawing import Draw
 from .logprobs import scored, with_tokens
@@ -33,7 +34,8 @@ def head_stats(
     Args:
         hidden: ``[..., dim]``. Axis 0 holds the batch rows.
         head: An array ``[vocab, dim]``, an MLX embedding or linear layer, quantised or not, or any
-            function from hidden states to logits that treats each position by itself.
+            function from hidden states to logits that treats each position by itself. The backward
+            pass computes the logits again where that of :func:`head_logprobs` would.
 
     The keywords are those of :func:`token_stats`.
     """
@@ -46,14 +48,25 @@ def head_stats(
     if not (chunks := chunks_of(shape)):
         return statistics(_OP, logits, source, draw, group)
 
-    pieces: list[TokenStats] = []
+    def score(chunk: Chunk, own: Distribution) -> list[mx.array]:
+        keys, ids = own["keys"], own["token_ids"]
+        own_draw = draw._replace(
+            keys=keys,
+            token_ids=None if ids is None else ids.squeeze(-1),
+            score_temperature=own["score_temperature"],
+        )
+        first = chunk.columns.start + (chunk.rows.start * chunk.length if shares_a_key else 0)
+        own = own.changed(first_position=first, token_ids=None, keys=None)
+        return [x[..., None] for x in statistics(_OP, own.logits, own, own_draw, group)]
+
+    shares_a_key = draw.keys is not None and len(draw.keys) == 1
+    source = source.changed(
+        keys=draw.keys, token_ids=draw.token_ids, score_temperature=draw.score_temperature
+    )
     with on_stream(stream):
-        for chunk in chunks:
-            earlier = [piece.greedy_ids for piece in pieces[-1:]]
-            logits = project(after(earlier, chunk.positions(hidden), stream))
-            own, own_draw = _part(source, draw, chunk)
-            pieces.append(statistics(_OP, logits, own.changed(logits=logits), own_draw, group))
-        return TokenStats._make(joined(field, shape) for field in zip(*pieces, strict=True))
+        return TokenStats._make(
+            x.reshape(shape) for x in _chunked(score, hidden, head, source, chunks)
+        )
 
 
 @lists_options
@@ -72,21 +85,16 @@ def head_logprobs(
         hidden: ``[..., dim]``. Axis 0 holds the batch rows.
         head: An array ``[vocab, dim]``, or an MLX layer, quantised or not. Its gradient is added
             up in float32. Any other function that treats each position by itself also serves, as
-            does a layer with dropout, but the backward pass then keeps all of their logits.
+            does a layer that has dropout or reads an array that it does not hold, but the backward
+            pass then keeps all of their logits.
 
     The other arguments are those of :func:`token_logprobs`.
     """
-    # Here, so that importing the package loads only MLX's core.
-    from .recomputing import chunked_logprobs
-
     op = "head_logprobs"
     project, shape = projection(op, head, hidden, stream), hidden.shape[:-1]
-    random_state: Any = mx.random.state
-    key = random_state[0]
     with on_stream(stream):
         # Lazy, and only ever asked for its shape.
         source = Distribution.of(op, project(hidden), options, stream)
-        draws = random_state[0] is not key
         source = with_tokens(op, source, shape, token_ids, ignore_index)
         if token_ids.size == 0:
             return mx.zeros(token_ids.shape, stream=stream)
@@ -95,20 +103,29 @@ def head_logprobs(
             is_ignored = mx.equal(source["token_ids"].astype(mx.int64), source["ignore_index"])
             hidden = mx.where(is_ignored.all(axis=-1).reshape(*shape, 1), 0, hidden)
         if chunks := chunks_of(shape):
-            logprobs = chunked_logprobs(hidden, head, source, chunks, draws)
+            (logprobs,) = _chunked(lambda _, own: [scored(own)], hidden, head, source, chunks)
         else:
             logprobs = scored(source.changed(logits=project(hidden).reshape(source.logits.shape)))
         return logprobs.reshape(token_ids.shape)
 
 
-def _part(source: Distribution, draw: Draw, chunk: Chunk) -> tuple[Distribution, Draw]:
-    """The options and the draw of one chunk."""
-    ids = draw.token_ids
-    own_draw = draw._replace(
-        keys=chunk.setting(draw.keys),
-        score_temperature=chunk.setting(draw.score_temperature),
-        token_ids=None if ids is None else chunk.positions(ids).squeeze(-1),
-    )
-    shares_a_key = draw.keys is not None and len(draw.keys) == 1
-    first_position = chunk.columns.start + (chunk.rows.start * chunk.length if shares_a_key else 0)
-    return source.changed(first_position=first_position, **chunk.options(source.arrays)), own_draw
+def _chunked(
+    score: Callable[[Chunk, Distribution], list[mx.array]],
+    hidden: mx.array,
+    head: Any,
+    source: Distribution,
+    chunks: list[Chunk],
+) -> list[mx.array]:
+    """`score` gets each chunk's logits, with its part of the options."""
+    # Here, so that importing the package loads only MLX's core.
+    from .recomputing import in_chunks
+
+    options = source.changed(logits=None)
+    if (ids := options["token_ids"]) is not None:
+        options = options.changed(token_ids=ids.reshape(chunks[0].batch, chunks[0].length, -1))
+
+    def score_arrays(chunk: Chunk, arrays: Sequence[mx.array]) -> list[mx.array]:
+        own = dict(zip(options.arrays, map(chunk.setting, arrays[1:]), strict=True))
+        return score(chunk, options.changed(logits=arrays[0], **own))
+
+    return in_chunks(score_arrays, hidden, head, [*options.arrays.values()], chunks, source.stream)

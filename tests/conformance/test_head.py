@@ -8,6 +8,7 @@ import pytest
 from mlx import nn
 
 from mlx_commit import TokenStats, head_stats, token_stats
+from mlx_commit.benchmark.timing import peak_bytes
 from mlx_commit.compat import mk1
 from mlx_commit.ops import chunks
 
@@ -97,6 +98,37 @@ def test_many_positions_take_the_memory_of_one_chunk():
         return mx.get_peak_memory() - before
 
     assert peak(1024) <= 1.1 * peak(256)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.only_on("native", "fallback")
+def test_every_float_has_its_gradient_at_the_tokens_that_were_drawn():
+    at = [whole_numbers(2, 7, DIM), whole_numbers(VOCAB, DIM, seed=1) / 4, mx.array([0.7, 1.2])]
+
+    def derivatives(op):
+        def floats(hidden, weight, temperature):
+            stats = op(hidden, weight, temperature=temperature, top_k=30, key=mx.random.key(0))
+            return [x for x in stats if x.dtype == mx.float32]
+
+        cotangents = [whole_numbers(2, 7, seed=i) for i in range(4)]
+        return mx.vjp(floats, at, cotangents), mx.jvp(floats, at, at)
+
+    expected = derivatives(lambda x, w, **options: token_stats(x @ w.T, **options))
+    assert_same(derivatives(head_stats), expected, 2e-5, 1e-5)
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.skipif(mx.is_available(mx.Device(mx.gpu)), reason="beside a GPU, MLX alone paces it")
+def test_the_entropys_gradient_takes_no_more_memory_for_more_positions():
+    weight = whole_numbers(2048, 4)
+    gradients = mx.grad(lambda *x: head_stats(*x).entropy.sum(), (0, 1))
+
+    def peak(positions):
+        hidden = whole_numbers(positions, 4)
+        mx.eval(hidden, weight)
+        return peak_bytes(lambda: gradients(hidden, weight))
+
+    assert peak(2048) <= 1.25 * peak(512)
 
 
 def as_stats(found, expected):

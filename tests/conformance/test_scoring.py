@@ -6,7 +6,7 @@ import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from mlx_commit import head_logprobs, token_logprobs
+from mlx_commit import head_logprobs, head_stats, token_logprobs, token_stats
 from mlx_commit.benchmark.timing import peak_bytes
 from mlx_commit.contract.logprobs import LOGPROBS_GRADIENT, TOKEN_LOGPROBS
 from mlx_commit.ops import chunks
@@ -215,6 +215,83 @@ def test_a_models_gradients_reach_its_head(kind, bits):
     )
     assert_same(*([x for _, x in tree_flatten(y)] for y in (found, expected)), atol=1e-6)
     assert_same([x for _, x in tree_flatten(model.parameters())], list(before.values()))
+
+
+class Borrowing(nn.Module):
+    """A head with weights of its own, which also reaches the model's through `kept`."""
+
+    def __init__(self, kept, use):
+        super().__init__()
+        self.bias, self._kept, self.use = normal(VOCAB), kept, use
+
+    def __call__(self, states):
+        return self.use(self._kept, states) + self.bias
+
+
+# What the head keeps, how it uses that, and whether its logits can be computed again.
+BORROWED = {
+    "private layer": (lambda m: m.embedding, lambda kept, x: kept.as_linear(x), True),
+    "private array": (lambda m: m.embedding.weight, lambda kept, x: x @ kept.T, True),
+    "in a list": (lambda m: [{"w": m.embedding.weight}], lambda kept, x: x @ kept[0]["w"].T, True),
+    "whole model": (lambda m: m, lambda kept, x: nn.gelu(kept.embedding.as_linear(x)), True),
+    "in a tuple": (lambda m: (m.embedding,), lambda kept, x: kept[0].as_linear(x), False),
+    "method": (lambda m: m.embedding.as_linear, lambda kept, x: kept(x), False),
+    "compiled": (lambda m: mx.compile(m.embedding.as_linear), lambda kept, x: kept(x), False),
+    "held and closed over": (
+        lambda m: [m.embedding.weight, lambda: m.embedding.weight],
+        lambda kept, x: x @ (kept[0] + kept[1]()).T,
+        False,
+    ),
+    "scalar": (
+        lambda m: [m.embedding, lambda: m.mix.bias[0]],
+        lambda kept, x: kept[0].as_linear(x) * kept[1](),
+        False,
+    ),
+    "for the last chunk": (
+        lambda m: [m.embedding, m.embedding.as_linear],
+        lambda kept, x: kept[1](x) if x.shape[1] == 3 else kept[0].as_linear(x),
+        False,
+    ),
+}
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("kind", BORROWED)
+def test_gradients_reach_arrays_that_the_head_does_not_list(kind):
+    keep, use, recomputes = BORROWED[kind]
+    mx.random.seed(0)
+    model, ids = Tied(None), mx.arange(14).reshape(2, 7)
+
+    def gradients(op):
+        found = nn.value_and_grad(model, model.loss)(op, ids, lambda m: Borrowing(keep(m), use))
+        return [x for _, x in tree_flatten(found)]
+
+    def entropy(hidden, head, *_, **__):
+        return head_stats(hidden, head, temperature=0.5).entropy
+
+    def whole_entropy(hidden, head, *_, **__):
+        return token_stats(head(hidden), temperature=0.5).entropy
+
+    for ours, plain in ((head_logprobs, whole), (entropy, whole_entropy)):
+        found = gradients(ours)
+        has_a_rule = "CustomTransforms" in primitives(found[0])
+        assert_same(found, gradients(plain), atol=2e-6)
+        assert has_a_rule == recomputes
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.usefixtures("small_chunks")
+def test_the_head_may_change_before_the_backward_pass():
+    head, hidden, ids = Borrowing(normal(VOCAB, DIM), None), normal(9, DIM, seed=1), some_ids(9)
+
+    def loss(x, op):
+        head.use = lambda kept, x: x @ kept.T
+        policy = op(x, head, ids)
+        head.use = lambda kept, x: x @ kept.T / 2
+        return (policy - mx.stop_gradient(op(x, head, ids))).sum()
+
+    assert_same(mx.grad(loss)(hidden, head_logprobs), mx.grad(loss)(hidden, whole), 2e-6)
 
 
 @pytest.mark.only_on("native", "simulated", "gpu")
