@@ -29,23 +29,25 @@ def _make_kernel(**declaration):
 
 @contextmanager
 def metal_path():
-    """Send every op to the real `mx.fast.metal_kernel`, with no first-use check."""
+    """Give the Metal backend the real `mx.fast.metal_kernel`, and no first-use check."""
     dialect = dataclasses.replace(METAL, is_available=lambda: True, make_kernel=_make_kernel)
     with (
         mx.stream(mx.cpu),
         mock.patch.dict(BACKENDS, metal=GpuBackend(dialect, mx.cpu)),
         mock.patch.object(selfcheck, "find_fault", return_value=None),
-        use_backend("metal"),
     ):
         yield
 
 
-def _while_exporting(work):
-    """The records of the graph of the arrays that `work` returns."""
-    records = []
-    with metal_path():
-        mx.export_function(records.append, lambda x: [x, *work()], mx.array(0))
-    return records
+def while_exporting(work):
+    """Run `work` where this thread may call a Metal kernel."""
+
+    def exported(x):
+        work()
+        return x
+
+    with use_backend("metal"):
+        mx.export_function(lambda record: None, exported, mx.array(0))
 
 
 def build_seconds(calls, rounds=100, turns=15):
@@ -59,23 +61,18 @@ def build_seconds(calls, rounds=100, turns=15):
                 for _ in range(rounds):
                     call()
                 samples[name].append((time.thread_time() - start) / rounds)
-        return []
 
-    _while_exporting(work)
+    with metal_path():
+        while_exporting(work)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def graph_nodes(call):
     """How often each primitive occurs in a call's graph. Our launches are "CustomKernel"."""
     dot = io.StringIO()  # Unlike an export, it can name contiguous and compiled primitives.
-
-    def work():
-        mx.export_to_dot(dot, *arrays_in(call()))
-        return []
-
     # A kernel's rules launch nothing.
-    with mock.patch.object(mx, "custom_function", _WithoutRules):
-        _while_exporting(work)
+    with metal_path(), mock.patch.object(mx, "custom_function", _WithoutRules):
+        while_exporting(lambda: mx.export_to_dot(dot, *arrays_in(call())))
     return Counter(re.findall(r'label ?="(\w+)', dot.getvalue()))
 
 

@@ -1,9 +1,12 @@
 """Building a whole step once, on the backends where Python's time to build it counts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
+import mlx.core as mx
+
+from ..contract.schema import Shape
 from .choice import BACKENDS, choose
 from .gpu import GpuBackend
 
@@ -22,8 +25,16 @@ def traced(function: Decorated) -> Decorated:
     def call(*arguments: Any, **keywords: Any) -> Any:
         name, forced = choose(None)
         backend = BACKENDS.get(name)
-        if isinstance(backend, GpuBackend):
-            return backend.trace(function, forced)(*arguments, **keywords)
-        return function(*arguments, **keywords)
+        if not isinstance(backend, GpuBackend):
+            return function(*arguments, **keywords)
+        shape = _first_shape(arguments)
+        return backend.trace(function, shape, forced)(*arguments, **keywords)
 
     return call  # type: ignore[return-value]
+
+
+def _first_shape(arguments: Sequence[Any]) -> Shape:
+    for x in arguments:
+        if isinstance(x, mx.array):
+            return x.shape
+    return ()

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 
-from ...contract.schema import Kernel, Operands, Results, Spec
+from ...contract.schema import Kernel, Operands, Results, Shape
 from .. import fallback, selfcheck, transforms
 from ..selfcheck import Variant, variant_of
 from ..signatures import signature, specs
@@ -19,6 +19,7 @@ from ..streams import StreamOrDevice, on_stream
 from .compiling import Compiled, CompiledWithRules
 from .dialects import Dialect
 from .plans import Stage, Target, as_words, is_supported, make_plan, stages_of
+from .sources import kernel_source
 
 THREADGROUP_SIZES = (64, 128, 256)
 
@@ -40,7 +41,7 @@ class GpuBackend:
         self._group_size = max(THREADGROUP_SIZES)
         self._launcher = lru_cache(maxsize=1024)(self._make_launcher)
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
-        self._trace = lru_cache(maxsize=256)(lambda function, *_: Compiled(function))
+        self._trace = lru_cache(maxsize=1024)(lambda function, *_: Compiled(function))
         self._fault = cache(self._find_fault)
         self._warned: set[Kernel] = set()
         self._checking = threading.RLock()
@@ -76,11 +77,14 @@ class GpuBackend:
         if launcher is None:
             return None
         plan, words = launcher
-        return kernel.Results._make(plan.call(words, *[x for x in operands if x is not None]))
+        return kernel.Results._make(plan(words, *[x for x in operands if x is not None]))
 
-    def trace(self, function: Callable[..., Any], forced: bool) -> Callable[..., Any]:
-        """`function` under ``mx.compile``, for the calling thread and this backend alone."""
-        return self._trace(function, self._group_size, forced).call
+    def trace(self, function: Callable[..., Any], shape: Shape, forced: bool) -> Compiled:
+        """`function` under ``mx.compile``, for this backend alone.
+
+        Its traces for one `shape` are kept and dropped together, apart from those for others.
+        """
+        return self._trace(function, shape, self._group_size, forced)
 
     def _make_launcher(
         self,
@@ -156,8 +160,8 @@ class GpuBackend:
         with_rules.vmap(vmap)
         with_rules.vjp(vjp)
         with_rules.jvp(jvp)
-        words = Spec(self._words(kernel.settings()).shape, mx.uint32)
-        return CompiledWithRules(function, with_rules, [words, *filter(None, given)])
+        sources = [kernel_source(stage.kernel, self._dialect.prelude) for stage in stages]
+        return CompiledWithRules(function, with_rules, sum(len(x) + len(y) for x, y in sources))
 
     def _words(self, settings: Structure) -> mx.array:
         return as_words(self._dialect, memoryview(bytes(settings)).cast("I"))
