@@ -35,6 +35,7 @@ def metal_path():
         mx.stream(mx.cpu),
         mock.patch.dict(BACKENDS, metal=GpuBackend(dialect, mx.cpu)),
         mock.patch.object(selfcheck, "find_fault", return_value=None),
+        mock.patch.object(mx, "async_eval", lambda *_: None),
     ):
         yield
 

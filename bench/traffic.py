@@ -153,7 +153,6 @@ def _noting_traces():
     with (
         mock.patch.object(compiling.Compiled, "__call__", evaluated),
         mock.patch.object(compiling, "_keep", lambda *x: traces.append(keep(*x))),
-        mock.patch.object(mx, "async_eval", lambda *_: None),
     ):
         yield traces
 
