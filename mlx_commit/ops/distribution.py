@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from ..backends.dispatch import dispatch
 from ..backends.streams import StreamOrDevice
+from ..contract import KERNELS
 from ..contract.constants import LOGIT_TYPES, Size
 from ..contract.logits import FIND_CUTOFF, MARK_TOKENS
 from ..contract.logprobs import TOP_TOKENS
@@ -18,6 +19,11 @@ from .options import FILTERS, OFF, PENALTIES, checked_options
 _ADJUSTMENTS = "adjusted", "adjusted_ids", "adjustments"
 # An array of penalties may make its row unusable, even with no id to act on.
 _ADJUSTING = frozenset(("recent_ids", "generated_ids", "bias_ids", *PENALTIES))
+_NAMES = frozenset(
+    name
+    for kernel in KERNELS.values()
+    for name in (*kernel.Operands._fields, *fields_of(kernel.settings), "unfiltered")
+)
 
 
 @dataclass(slots=True)
@@ -74,6 +80,8 @@ class Distribution:
         """A copy with these numbers and arrays. None takes an array away."""
         numbers, arrays = self.numbers.copy(), self.arrays.copy()
         for name, value in values.items():
+            if name not in _NAMES:
+                raise TypeError(f"No kernel has an operand or a setting named {name!r}.")
             if isinstance(value, mx.array):
                 arrays[name] = value
             else:

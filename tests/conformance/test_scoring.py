@@ -49,8 +49,10 @@ def exact_gradient(logits, ids, cotangents, softcap=None, temperature=1.0):
 def launched(logits, ids, cotangents, **options):
     """The two kernels by hand, since the eager path leaves every transform to the fallback."""
     source = Distribution.of("test", logits, options, None).changed(token_ids=ids)
-    saved = source.launch(TOKEN_LOGPROBS)._asdict()
-    return source.launch(LOGPROBS_GRADIENT, cotangents=cotangents, **saved).gradient
+    _, peak, rivals = source.launch(TOKEN_LOGPROBS)
+    return source.launch(
+        LOGPROBS_GRADIENT, cotangents=cotangents, peak=peak, rivals=rivals
+    ).gradient
 
 
 @pytest.mark.only_on("native", "served", "simulated", "gpu")
