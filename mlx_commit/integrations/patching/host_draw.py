@@ -1,7 +1,7 @@
 """The one draw that stands in for the hosts' samplers, with each row's own settings."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -15,6 +15,8 @@ from mlx_commit.ops.distribution import Distribution
 MOST_TOP_TOKENS = int(Size.MOST_TOP_TOKENS)  # Beyond this, `top_tokens` is not fused.
 _OP = "make_sampler"
 _ALL_ALLOWED = 0xFFFFFFFF
+# Each count of leaders is another trace on a GPU, so a top_k is rounded up to a power of two.
+_FEWEST_LEADERS = 32
 
 
 class HostSampling(NamedTuple):
@@ -42,10 +44,10 @@ class HostRows(NamedTuple):
     """Arrays with an entry for each row, or one for all. None stands for a filter that is off."""
 
     temperature: mx.array
-    top_p: mx.array | None
+    top_p: mx.array | None  # of the rows that need a search of the vocabulary for it
+    top_p_of_leaders: mx.array | None  # [rows, 1], of those whose top_k spares them the search
     log_min_p: mx.array | None
-    within_top_k: mx.array | None  # [rows, leaders]
-    without_top_k: mx.array  # [rows, 1]
+    top_k: mx.array | None  # [rows, 1]
     leaders: int  # How many of the best tokens the filters look at.
     min_tokens_to_keep: int
     top_p_last: bool
@@ -55,14 +57,25 @@ class HostRows(NamedTuple):
 def row_settings(requests: tuple[HostSampling, ...]) -> HostRows:
     """The requests must agree on ``min_tokens_to_keep`` and ``top_p_last``."""
     temperature, top_p, min_p, top_k, fewest, top_p_last = zip(*requests, strict=True)
-    leaders = max(*top_k, fewest[0] if any(min_p) else 0)
+    leaders = max(*top_k, fewest[0]) if any(min_p) or any(top_k) else 0
+    if any(top_k):
+        leaders = max(1 << (leaders - 1).bit_length(), _FEWEST_LEADERS)
+    ranked = [bool(k) and not top_p_last[0] for k in top_k]
+    searched_p = [1.0 if is_ranked else p for p, is_ranked in zip(top_p, ranked, strict=True)]
+    ranked_p = [
+        [p if is_ranked and p < 1 else math.inf] for p, is_ranked in zip(top_p, ranked, strict=True)
+    ]
+    # Once the leaders are known these two cost little, and a batch's mix then selects no trace.
+    is_batch = len(requests) > 1
+    has_min_p = any(min_p) or (is_batch and any(top_k))
+    has_ranked_p = any(ranked) and (is_batch or top_p[0] < 1)
     # Made from lists, these arrays belong to no stream, so every thread can use them.
     return HostRows(
         mx.array(temperature, mx.float32),
-        mx.array(top_p, mx.float32) if min(top_p) < 1 else None,
-        mx.array([math.log(x) if x else -math.inf for x in min_p]) if any(min_p) else None,
-        mx.array([[rank < k for rank in range(leaders)] for k in top_k]) if any(top_k) else None,
-        mx.array([[not k] for k in top_k]),
+        mx.array(searched_p, mx.float32) if min(searched_p) < 1 else None,
+        mx.array(ranked_p, mx.float32) if has_ranked_p else None,
+        mx.array([math.log(x) if x else -math.inf for x in min_p]) if has_min_p else None,
+        mx.array([[k] for k in top_k], mx.int32) if any(top_k) else None,
         leaders,
         fewest[0],
         top_p_last[0],
@@ -86,46 +99,66 @@ def greedy(logits: mx.array) -> mx.array:
 def distribution(logits: mx.array, rows: HostRows, masks: bool = True) -> Distribution:
     """What the rows draw from. Without ``masks``, ``top_k`` rewrites the logits instead."""
     whole = Distribution.of(_OP, logits, {}, None)
-    kept, cutoff = whole.changed(temperature=rows.temperature), None
+    kept, cutoffs = whole.changed(temperature=rows.temperature), []
     if rows.top_p is not None and not rows.top_p_last:
-        cutoff = whole.changed(top_p=rows.top_p).cut()["cutoff"]
+        cutoffs.append(whole.changed(top_p=rows.top_p).cut()["cutoff"])
     if rows.leaders:
         best = whole.leaders(rows.leaders)
+        if rows.top_p_of_leaders is not None:
+            cutoffs.append(_least_in_nucleus(best, rows.top_p_of_leaders))
         if rows.log_min_p is not None:
-            least = _least_under_min_p(best, rows.log_min_p, rows.min_tokens_to_keep, logits.dtype)
-            cutoff = least if cutoff is None else mx.maximum(cutoff, least)
-        if rows.within_top_k is not None and masks:
-            kept = kept.changed(allowed=_top_k_mask(whole, best, rows))
-        elif rows.within_top_k is not None:
-            kept = kept.changed(logits=only_leaders(whole.logits, best))
+            fewest = rows.min_tokens_to_keep
+            cutoffs.append(_least_under_min_p(best, rows.log_min_p, fewest, logits.dtype))
+        if rows.top_k is not None:
+            top_k = _by_row(rows.top_k, best.ids)
+            ids = mx.where(mx.arange(rows.leaders) < top_k, best.ids, -1)
+            keeps_all = (top_k == 0) | _is_unusable(best)
+            if masks:
+                kept = kept.changed(allowed=_mask_of(whole, ids, keeps_all))
+            else:
+                kept = kept.changed(logits=_only(whole.logits, ids, keeps_all))
     if rows.top_p is not None and rows.top_p_last:
         return kept.changed(top_p=rows.top_p).cut()
-    return kept.changed(cutoff=cutoff)
+    return kept.changed(cutoff=reduce(mx.maximum, cutoffs) if cutoffs else None)
 
 
 def only_leaders(logits: mx.array, best: Results) -> mx.array:
     """The logits, with ``-inf`` for all but these tokens."""
-    # An id of -1 means that every finite token is in already, so any other id may stand in.
-    ids = mx.maximum(best.ids, 0)
-    rest = mx.where(_is_unusable(best), logits, -mx.inf)
+    return _only(logits, best.ids, _is_unusable(best))
+
+
+def _only(logits: mx.array, ids: mx.array, keeps_all: mx.array) -> mx.array:
+    ids = mx.where(ids < 0, mx.maximum(ids[..., :1], 0), ids)  # The best stands in for padding.
+    rest = mx.where(keeps_all, logits, -mx.inf)
     return mx.put_along_axis(rest, ids, mx.take_along_axis(logits, ids, axis=-1), axis=-1)
+
+
+def _mask_of(whole: Distribution, ids: mx.array, keeps_all: mx.array) -> mx.array:
+    """A bitmask, because a cutoff would keep ties, which are common in 16 bits."""
+    listed = whole.changed(suppress_ids=ids).edited()["suppressed"]  # One bit for each of the ids.
+    words = listed.reshape(*ids.shape[:-1], -1)
+    return mx.where(keeps_all, mx.array(_ALL_ALLOWED, mx.uint32), words)
+
+
+def _least_in_nucleus(best: Results, top_p: mx.array) -> mx.array:
+    """The cutoff of ``top_p``, or ``-inf`` if all the leaders together hold less than that."""
+    reaches = mx.cumsum(mx.exp(best.logprobs), axis=-1) >= _by_row(top_p, best.logprobs)
+    return mx.where(reaches, best.leading_logits, -mx.inf).max(axis=-1)
 
 
 def _least_under_min_p(
     best: Results, log_min_p: mx.array, fewest: int, dtype: mx.Dtype
 ) -> mx.array:
     """Rounded as the hosts round it, which in 16 bits decides about whole groups of tokens."""
-    least = best.leading_logits[..., 0].astype(dtype) + log_min_p.astype(dtype)
+    peak = best.leading_logits[..., 0]
+    least = peak.astype(dtype) + _by_row(log_min_p, peak).astype(dtype)
     return mx.minimum(least, best.leading_logits[..., fewest - 1])
 
 
-def _top_k_mask(whole: Distribution, best: Results, rows: HostRows) -> mx.array:
-    """A bitmask, because a cutoff would keep ties, which are common in 16 bits."""
-    ids = mx.where(rows.within_top_k, best.ids, -1)  # type: ignore[arg-type]
-    listed = whole.changed(suppress_ids=ids).edited()["suppressed"]  # One bit for each of the ids.
-    words = listed.reshape(*ids.shape[:-1], -1)
-    keeps_all = rows.without_top_k | _is_unusable(best)
-    return mx.where(keeps_all, mx.array(_ALL_ALLOWED, mx.uint32), words)
+def _by_row(values: mx.array, like: mx.array) -> mx.array:
+    """With an axis for each that ``like`` has between its rows and its tokens."""
+    missing = like.ndim - values.ndim
+    return mx.expand_dims(values, list(range(1, 1 + missing))) if missing else values
 
 
 def _is_unusable(best: Results) -> mx.array:

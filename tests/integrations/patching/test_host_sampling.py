@@ -252,7 +252,7 @@ def test_a_batch_of_different_requests_is_one_draw(backend):
     with mock.patch.object(checks, "_behave_alike"), patched(backend, LM) as launches:
         mx.random.seed(0)
         ids = lm_step(early * rows, LOGPROBS).reshape(rows, -1)
-    assert sorted(launches) == ["find_cutoff", "mark_tokens", "token_stats", "top_tokens"]
+    assert sorted(launches) == ["mark_tokens", "token_stats", "top_tokens"]
     for column, sampler in enumerate(early):
         if backend.simulated:  # Too few draws for the rare tokens.
             assert set(ids[:, column].tolist()) <= set(sampler(LOGPROBS).tolist())
