@@ -9,7 +9,7 @@ from mlx_commit import patch
 
 drafting = pytest.importorskip("bench.drafting")
 dflash = pytest.importorskip("mlx_vlm.speculative.dflash")
-server = pytest.importorskip("mlx_vlm.server.generation")
+ar = pytest.importorskip("mlx_vlm.generate.ar")
 vlm_speculation = pytest.importorskip("mlx_commit.integrations.patching.vlm.speculation")
 
 pytestmark = pytest.mark.models
@@ -39,8 +39,10 @@ def test_mlx_vlms_dflash_rounds(run):
     starts = [*range(ids.size - count)] * 3
 
     def tokens_a_pass():
-        sampler = server._PositionedTargetSampler(temperature=1.0, top_p=1.0, seed=None)
-        rounds = vlm_speculation.start_rounds(SimpleNamespace, sampler=sampler, draft_kind="dflash")
+        sampler = ar._PositionedTargetSampler(temperature=1.0, top_p=1.0, seed=0)
+        rounds = vlm_speculation.start_lone_rounds(
+            SimpleNamespace, sampler=sampler, draft_kind="dflash"
+        )
         sampler, tokens = rounds.sampler, 0
         for number, start in enumerate(starts):
             draw, place = sampler, [number * (count + 1)]

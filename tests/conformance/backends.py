@@ -10,6 +10,7 @@ import pytest
 
 import mlx_commit
 from mlx_commit.backends import choice, cpu, dispatch, fallback
+from mlx_commit.integrations.patching import payoff
 from tests.gpu.simulated import STRICT, simulated_metal
 from tests.native import served
 
@@ -74,6 +75,10 @@ class Running:
         return self.rare_form(self.eager)
 
     def fall_back(self, kernel, operands, *arguments):
+        if (
+            self.name != "cpu" and payoff.on_trial.get() is not None
+        ):  # Beside a GPU, `patch` tries its hooks there.
+            return fallback.launch(kernel, operands, *arguments)
         if self.fused and not kernel.is_empty(operands) and not self._may_fall_back:
             pytest.fail(f"The fallback served {kernel.name} in place of {self.label}.")
         self.launches.append(kernel.name)

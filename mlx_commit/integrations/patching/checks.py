@@ -9,20 +9,29 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_commit import token_stats
+from mlx_commit.backends.choice import FALLBACK, active_backend, use_backend
 from mlx_commit.integrations.patching.fingerprint import fingerprint
 from mlx_commit.integrations.patching.hook import Function, Hook, Trial
-from mlx_commit.integrations.patching.swaps import hosts_own, suspended
+from mlx_commit.integrations.patching.swaps import hosts_own, trying
 from mlx_commit.integrations.patching.trials import agree, logprobs
 
 
 def find_faults(hooks: Iterable[Hook]) -> dict[Hook, str]:
     """Why each hook that does not fit does not, in words that follow its name."""
-    # In a trial, an error of ours would look like a change in the host.
-    mx.eval(token_stats(logprobs(), temperature=0))
+    # A GPU would compile kernels that only the trials use. Pure MLX is their definition.
+    backend = "cpu" if active_backend() == "cpu" else FALLBACK
+    with use_backend(backend):
+        # In a trial, an error of ours would look like a change in the host.
+        with trying():
+            mx.eval(token_stats(logprobs(), temperature=0))
+        return _faults(hooks)
+
+
+def _faults(hooks: Iterable[Hook]) -> dict[Hook, str]:
     faults: dict[Hook, str] = {}
     for hook in hooks:
-        if hook.needs and hook.needs in faults:
-            faults[hook] = f"relies on {hook.needs.name}, which {faults[hook.needs]}"
+        if lacking := next((x for x in hook.needed if x in faults), None):
+            faults[hook] = f"relies on {lacking.name}, which {faults[lacking]}"
         elif why := _fault(hook):
             faults[hook] = why
     return faults
@@ -41,11 +50,11 @@ def _fault(hook: Hook) -> str | None:
                 return (
                     "has changed" if path == hook.path else f"relies on {path}, which has changed"
                 )
-        if hook.trial and not _behave_alike(hook.trial, original, hook.around(original)):
-            return "has changed its results"
+        if hook.check and (why := hook.check()):
+            return why
+        return _fault_in_trial(hook, hook.trial, original) if hook.trial else None
     except Exception as error:  # Code that we have never seen can raise anything.
         return f"has changed, and could not be checked ({type(error).__name__}: {error})"
-    return None
 
 
 def _takes_arguments_of(original: Function, hook: Hook) -> bool:
@@ -57,15 +66,13 @@ def _takes_arguments_of(original: Function, hook: Hook) -> bool:
     return theirs == [(x.name, x.default) for x in ours[: len(theirs)]]
 
 
-def _behave_alike(trial: Trial, theirs: Function, ours: Function) -> bool:
-    token = suspended.set(True)
-    try:
-        with _own_random_state():
-            expected = list(trial(theirs))
-        with _own_random_state():
-            return agree(expected, list(trial(ours)))
-    finally:
-        suspended.reset(token)
+def _fault_in_trial(hook: Hook, trial: Trial, original: Function) -> str | None:
+    with trying(), _own_random_state():
+        expected = list(trial(original))
+    with trying(*hook.needed, hook) as (*_, swap), _own_random_state():
+        if not agree(expected, list(trial(swap.hooked))):
+            return "has changed its results"
+    return None if swap.has_served else "has arguments, fields or callers that we do not know"
 
 
 @contextmanager

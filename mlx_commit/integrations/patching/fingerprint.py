@@ -11,17 +11,30 @@ _IGNORED_FIELDS = frozenset({"annotation", "kind", "returns", "type_comment"})
 
 def fingerprint(function: Callable[..., Any]) -> str:
     """Digest the source of ``function``. Raises OSError when there is none."""
-    # Given a function, `inspect` would look through someone else's `functools.wraps`.
-    return fingerprint_source(inspect.getsource(function.__code__))
+    return fingerprint_source(_source(function))
+
+
+def expressions(function: Callable[..., Any]) -> list[str]:
+    """The calls and constants in the source of ``function``, in the order of their lines."""
+    nodes = ast.walk(_parse(_source(function))[0])
+    found = [x for x in nodes if isinstance(x, ast.Call | ast.Constant)]
+    return [ast.unparse(x) for x in sorted(found, key=lambda x: (x.lineno, x.col_offset))]
 
 
 def fingerprint_source(source: str) -> str:
     """Digest a definition, less its comments, docstrings, annotations and layout."""
+    return hashlib.sha256(repr(_outline(_parse(source))).encode()).hexdigest()[:16]
+
+
+def _source(function: Callable[..., Any]) -> str:
+    # Given a function, `inspect` would look through someone else's `functools.wraps`.
+    return inspect.getsource(function.__code__)
+
+
+def _parse(source: str) -> list[ast.stmt]:
     # A method parses as the body of a block. Dedenting it would trip on a comment in column 0.
     body = ast.parse(f"if True:\n{source}" if source[0].isspace() else source).body
-    if isinstance(body[0], ast.If):
-        body = body[0].body
-    return hashlib.sha256(repr(_outline(body)).encode()).hexdigest()[:16]
+    return body[0].body if isinstance(body[0], ast.If) else body
 
 
 def _outline(node: object) -> object:

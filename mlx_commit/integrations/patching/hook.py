@@ -1,13 +1,14 @@
 """One function of a host, what replaces it, and how to tell that the two agree."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 Function: TypeAlias = Callable[..., Any]
-# Calls the function that it is given on small inputs, and yields arrays or `TrialDraws`.
+# Yields arrays, plain values or `TrialDraws`, from the function that it is given or from a loop.
 Trial: TypeAlias = Callable[[Function], Iterable[Any]]
 # Decides whether a call goes to our function, and returns its result or NotImplemented.
 Gate: TypeAlias = Callable[[Callable[[], Any]], Any]
@@ -30,14 +31,18 @@ class Hook:
 
     Attributes:
         path: The host's function, as ``pkgutil.resolve_name`` reads it.
-        trial: For a small, pure function. Both versions must give it the same results.
+        trial: Both versions must give it the same results, and ours must serve it at least once.
+            Ours then stands in the host's place too, with the hooks that it needs. So a trial may
+            call the function itself, or run a toy model through a loop that calls it.
         fingerprints: For code that no trial can run: the digest of each function, by path, whose
             inner workings the replacement relies on.
-        needs: An earlier hook of the same part, whose checks must pass too.
+        check: Says what is wrong with the host, if anything, where neither of those will do.
+        needs: Earlier hooks of the same part, whose checks must pass too.
         wraps: The replacement gets the host's function as its first argument.
-        makes: The host's function returns a function. The replacement gets that one, and returns
-            its replacement, or None.
+        makes: The host's function returns a function. The replacement gets that one and the
+            arguments by name, and returns its replacement, or None.
         optional: A host that fails this hook's checks is patched without it.
+        gain: What the user then loses, in the words of the warning.
         counted: False if the replacement only prepares for other hooks.
     """
 
@@ -45,37 +50,52 @@ class Hook:
     replacement: Function
     trial: Trial | None = None
     fingerprints: Mapping[str, str] = field(default_factory=dict)
-    needs: "Hook | None" = None
+    check: Callable[[], str | None] | None = None
+    needs: "Hook | tuple[Hook, ...]" = ()
     wraps: bool = False
     makes: bool = False
     optional: bool = False
+    gain: str = "some speed"
     counted: bool = True
 
     @property
     def name(self) -> str:
         return self.path.replace(":", ".")
 
-    def around(self, original: Function, gate: Gate = lambda call: call()) -> Function:
+    @property
+    def needed(self) -> tuple["Hook", ...]:
+        """The hooks that it needs, each after those that it needs in turn."""
+        direct = (self.needs,) if isinstance(self.needs, Hook) else self.needs
+        return tuple(dict.fromkeys(x for hook in direct for x in (*hook.needed, hook)))
+
+    def around(self, original: Function, gate: Gate) -> Function:
         """The function that takes the place of ``original``."""
         if not self.makes:
             ours = functools.partial(self.replacement, original) if self.wraps else self.replacement
             return _either(ours, original, gate)
 
+        signature = inspect.signature(original)
+
         @functools.wraps(original)
         def make(*args: Any, **kwargs: Any) -> Any:
             theirs = original(*args, **kwargs)
-            ours = self.replacement(theirs)
+            call = signature.bind(*args, **kwargs)
+            call.apply_defaults()
+            ours = self.replacement(theirs, call.arguments)
             return theirs if ours is None else _either(ours, theirs, gate)
 
         return make
+
+
+def is_served(result: object) -> bool:
+    return not (result is NotImplemented or isinstance(result, Declined))
 
 
 def _either(ours: Function, theirs: Function, gate: Gate) -> Function:
     @functools.wraps(theirs)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         result = gate(functools.partial(ours, *args, **kwargs))
-        is_left = result is NotImplemented or isinstance(result, Declined)
-        return theirs(*args, **kwargs) if is_left else result
+        return result if is_served(result) else theirs(*args, **kwargs)
 
     hosts_versions[hooked] = theirs
     return hooked

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, Self
 
-from mlx_commit.integrations.patching import swaps
+from mlx_commit.integrations.patching import ranks, swaps
 from mlx_commit.integrations.patching.checks import find_faults
 from mlx_commit.integrations.patching.hook import Hook
 from mlx_commit.integrations.patching.parts import (
@@ -40,7 +40,7 @@ class Patch:
         hooks: Iterable[Hook] = (),
         skipped: dict[str, str] | None = None,
     ) -> None:
-        self._hooks = tuple(hooks)
+        self._hooks = tuple(dict.fromkeys(hooks))
         self.models = models
         self.functions = tuple(hook.name for hook in self._hooks)
         self.skipped = skipped or {}
@@ -80,7 +80,7 @@ def patch(
     """Put the fused ops under mlx-lm or mlx-vlm, for models loaded already or later.
 
     The change is process-wide. Patches may nest or overlap: a function stays replaced until
-    every patch that covers it is undone.
+    every patch that covers it is undone. One warning names whatever had to be skipped.
 
     Args:
         models: "mlx_lm", "mlx_vlm", or parts of the latter: "mlx_vlm.sampling" and the model types
@@ -105,14 +105,17 @@ def patch(
         hooks["diffusion_gemma"] = SPARSE_DIFFUSION_GEMMA
     for name in names:
         _import_host(PARTS[name].host)
+    required = {hook for name in names for hook in hooks[name] if not hook.optional}
+    if ranks.is_distributed():  # Ranks that drew differently would diverge without a word.
+        hooks = {name: (*hooks[name], ranks.HOOKS[PARTS[name].host]) for name in names}
+        required.update(ranks.HOOKS.values())
 
     with _lock:
-        faults = find_faults(hook for name in names for hook in hooks[name])
-        blocking = {hook: why for hook, why in faults.items() if not hook.optional}
-        intact = [name for name in names if blocking.keys().isdisjoint(hooks[name])]
-        if blocking:
-            changed = [name for name in names if name not in intact]
-            _refuse(changed, intact, blocking, bool(models) if strict is None else strict)
+        faults = find_faults(dict.fromkeys(hook for name in names for hook in hooks[name]))
+        blocking = required.intersection(faults)
+        intact = [name for name in names if blocking.isdisjoint(hooks[name])]
+        if faults:
+            _report(hooks, intact, faults, blocking, bool(models) if strict is None else strict)
         result = Patch(
             tuple(intact),
             [hook for name in intact for hook in hooks[name] if hook not in faults],
@@ -159,18 +162,36 @@ def _import_host(host: str) -> None:
         ) from error
 
 
-def _refuse(changed: list[str], intact: list[str], faults: dict[Hook, str], strict: bool) -> None:
-    hosts = {PARTS[name].host: PARTS[name].host.replace("_", "-") for name in changed}
+def _report(
+    hooks: dict[str, tuple[Hook, ...]],
+    intact: list[str],
+    faults: dict[Hook, str],
+    blocking: set[Hook],
+    strict: bool,
+) -> None:
+    """One error or warning for all the faults."""
+    changed = [name for name in hooks if name not in intact]
+    refuses = strict and changed
+    patched = {hook for name in intact for hook in hooks[name] if not refuses}
+    lines = {
+        hook: f"  {hook.name} {why}." + (f" You lose {hook.gain}." if hook.optional else "")
+        for hook, why in faults.items()
+        if hook in blocking or hook in patched
+    }
+    hosts = dict.fromkeys(PARTS[x].host for x in hooks if not lines.keys().isdisjoint(hooks[x]))
     loaded = " and ".join(
-        f"{package} {importlib.import_module(host).__version__}" for host, package in hosts.items()
+        f"{x.replace('_', '-')} {importlib.import_module(x).__version__}" for x in hosts
     )
-    pins = " ".join(f'"{package}=={TESTED_VERSIONS[host]}"' for host, package in hosts.items())
-    details = (
-        f"{loaded}, as loaded, differs from what mlx-commit was written for.\n"
-        + "".join(f"  {hook.name} {why}\n" for hook, why in faults.items())
-        + f"Run: pip install {pins}, or remove what else patches it"
+    pins = " ".join(f'"{x.replace("_", "-")}=={TESTED_VERSIONS[x]}"' for x in hosts)
+    details = "\n".join(
+        [
+            f"{loaded}, as loaded, differs from what mlx-commit was written for.",
+            *lines.values(),
+            f"Run: pip install {pins}, or remove what else patches it",
+        ]
     )
-    if strict:
+    if refuses:
         rest = f", or patch only the rest: patch({', '.join(map(repr, intact))})" if intact else ""
         raise HostChangedError(f"[patch] Nothing was patched: {details}{rest}")
-    warnings.warn(f"[patch] Left {', '.join(changed)} unpatched: {details}", RuntimeWarning, 3)
+    left = ", ".join(changed) or "some functions"
+    warnings.warn(f"[patch] Left {left} unpatched: {details}", RuntimeWarning, 3)

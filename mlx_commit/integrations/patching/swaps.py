@@ -3,15 +3,12 @@
 import pkgutil
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from mlx_commit.integrations.patching import payoff
-from mlx_commit.integrations.patching.hook import Declined, Function, Hook
-
-# While a hook is checked, the host's functions call each other's own code.
-suspended = ContextVar("suspended", default=False)
+from mlx_commit.integrations.patching.hook import Declined, Function, Hook, is_served
 
 
 class Counts(NamedTuple):
@@ -28,7 +25,7 @@ class _Swap:
 
     def _gate(self, call: Callable[[], Any]) -> Any:
         # A reference that someone took meanwhile goes back to the host's code with the rest.
-        if self.hook.path not in _swaps or suspended.get():
+        if self.hook.path not in _swaps or payoff.on_trial.get() is not None:
             return NotImplemented
         result = call() if payoff.is_fused() else payoff.NO_BACKEND
         if self.hook.counted and result is not NotImplemented:
@@ -50,7 +47,32 @@ class _Swap:
                 setattr(owner, attribute, new)
 
 
+class _TrialSwap(_Swap):
+    """Other threads, which may be generating, pass through it."""
+
+    has_served = False
+
+    def _gate(self, call: Callable[[], Any]) -> Any:
+        if self.hook not in (payoff.on_trial.get() or ()):
+            return NotImplemented
+        result = call()
+        self.has_served |= is_served(result)
+        return result
+
+
 _swaps: dict[str, _Swap] = {}
+
+
+@contextmanager
+def trying(*hooks: Hook) -> Iterator[list[_TrialSwap]]:
+    """On this thread, the hosts run these hooks and no others."""
+    tried = [_TrialSwap(hook) for hook in hooks]
+    with ExitStack() as stack:
+        stack.callback(payoff.on_trial.reset, payoff.on_trial.set(hooks))
+        for swap in tried:
+            stack.callback(swap.rebind, swap.hooked, swap.original)
+            swap.rebind(swap.original, swap.hooked)
+        yield tried
 
 
 def hosts_own(path: str) -> Function:
@@ -62,12 +84,13 @@ def hosts_own(path: str) -> Function:
 
 def installed() -> Collection[str]:
     """The paths of the hooks in place."""
-    return _swaps.keys()
+    tried = payoff.on_trial.get()
+    return _swaps.keys() if tried is None else [hook.path for hook in tried]
 
 
 def count(path: str, declined: Declined | None = None) -> None:
     """Note a call that the hook at this path has served or declined."""
-    if swap := _swaps.get(path):
+    if (swap := _swaps.get(path)) and payoff.on_trial.get() is None:
         for counts in swap.counts:
             if declined:
                 counts.declined[declined.reason] += 1

@@ -35,6 +35,12 @@ def repeated(temperature: float = 1.0) -> mx.array:
     return mx.tile(row - mx.logsumexp(row), (_DRAWS, 1))
 
 
+def logits_favouring(ids: mx.array) -> mx.array:
+    """A row for each id, in which that token, modulo ``VOCAB``, is the best."""
+    descending = mx.log(mx.array(sorted(_PROBABILITIES, reverse=True)))
+    return descending[(mx.arange(VOCAB) - ids[..., None] % VOCAB + VOCAB) % VOCAB]
+
+
 def if_taken(function: Function, **arguments: Any) -> dict[str, Any]:
     """Those of the arguments that this release of the function has."""
     parameters = inspect.signature(function).parameters

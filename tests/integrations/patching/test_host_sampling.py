@@ -1,7 +1,6 @@
 """Both hosts' general samplers and generation loops, patched and not."""
 
 from functools import partial, wraps
-from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
@@ -16,7 +15,7 @@ from mlx_vlm.server import generation as server
 from bench import host_steps
 from mlx_commit import patch
 from mlx_commit.benchmark import batches
-from mlx_commit.integrations.patching import checks, payoff, samplers
+from mlx_commit.integrations.patching import payoff, samplers
 from tests.integrations import saved_models, tiny_models
 from tests.integrations.patching.comparison import DRAWS, assert_same_distribution
 from tests.integrations.patching.watching import patched
@@ -249,7 +248,7 @@ def lm_step(samplers, logprobs):
 def test_a_batch_of_different_requests_is_one_draw(backend):
     rows = 4 if backend.simulated else 800
     early = [lm_utils.make_sampler(**x) for x in MIXED]
-    with mock.patch.object(checks, "_behave_alike"), patched(backend, LM) as launches:
+    with patched(backend, LM) as launches:
         mx.random.seed(0)
         ids = lm_step(early * rows, LOGPROBS).reshape(rows, -1)
     assert sorted(launches) == ["mark_tokens", "token_stats", "top_tokens"]

@@ -10,12 +10,13 @@ import pytest
 from mlx_lm import sample_utils
 from mlx_vlm.generate import ar
 from mlx_vlm.server import generation as server
-from mlx_vlm.speculative import dflash
+from mlx_vlm.speculative import dflash, utils
 from mlx_vlm.speculative.drafters import qwen3_dflash
 from scipy.stats import chisquare
 
 from mlx_commit import patch
 from mlx_commit.integrations.patching.vlm import speculation as vlm_speculation
+from mlx_commit.integrations.patching.vlm import toy
 from tests.integrations import saved_models
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -113,9 +114,9 @@ def vlm_round(sampler, position, draw=lambda sampler, logits: sampler(logits)):
     return dflash._sample_dflash_target_walk(target, drafts, sampler, [9, 9], **places)[1]
 
 
-def in_rounds(sampler, kind="dflash"):
+def in_rounds(sampler, start=vlm_speculation.start_rounds):
     """The sampler as the host's rounds get it."""
-    return vlm_speculation.start_rounds(SimpleNamespace, sampler=sampler, draft_kind=kind).sampler
+    return start(SimpleNamespace, sampler=sampler, draft_kind="dflash").sampler
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,8 @@ def in_rounds(sampler, kind="dflash"):
 )
 def test_mlx_vlms_dflash_rounds_follow_the_target(draw):
     with patch("mlx_vlm.sampling") as applied:
-        sampler = in_rounds(server._PositionedTargetSampler(temperature=1, top_p=1, seed=None))
+        seeded = ar._PositionedTargetSampler(temperature=1, top_p=1, seed=0)
+        sampler = in_rounds(seeded, vlm_speculation.start_lone_rounds)
         rows = [row for position in range(300) for row in vlm_round(sampler, position, draw)]
     assert applied.served[WALK] == 300
     # What a round leaves open, the target would draw itself.
@@ -135,11 +137,19 @@ def test_mlx_vlms_dflash_rounds_follow_the_target(draw):
         assert chisquare(np.bincount(tokens), len(texts) * probabilities).pvalue > 1e-4
 
 
-def test_a_request_to_mlx_vlms_server_with_a_seed_keeps_the_hosts_draws():
-    sampler = server._PositionedTargetSampler(temperature=1, top_p=0.85, top_k=3, seed=7)
-    expected = [vlm_round(sampler, position) for position in range(8)]
+@pytest.mark.parametrize(("module", "seed"), [(server, 0), (server, None), (server, 7), (ar, 0)])
+def test_a_seeded_request_has_the_hosts_draws_at_any_place_in_a_batch(module, seed):
+    sampler = module._PositionedTargetSampler(temperature=1, top_p=0.85, top_k=3, seed=seed)
+
+    def generate():
+        rounds = [vlm_round(in_rounds(sampler), position) for position in range(8)]
+        assert all(first == second for first, second in rounds)
+        stepped = toy.in_steps(utils.make_speculative_batch, sampler)
+        return rounds, stepped, toy.in_rounds(utils.run_speculative_server_rounds, sampler)
+
+    expected = generate()
     with patch("mlx_vlm.sampling"):
-        assert [vlm_round(in_rounds(sampler), position) for position in range(8)] == expected
+        assert generate() == expected
 
 
 def test_mlx_vlm_generates_with_a_dflash_drafter(tmp_path):

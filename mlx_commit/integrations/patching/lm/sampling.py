@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_commit.integrations.patching import host_draw, payoff, samplers, sampling, swaps, trials
 from mlx_commit.integrations.patching.hook import Function, Hook
 from mlx_commit.integrations.patching.host_draw import HostSampling, row_settings
+from mlx_commit.integrations.patching.lm import toy
 from mlx_commit.ops.drawing import next_key
 
 _STEP = "mlx_lm.generate:GenerationBatch._step"
@@ -16,19 +17,19 @@ _GREEDY = HostSampling()
 
 
 def step(original: Function, /, self: Any) -> Any:
-    """The host makes one call if all rows hold the same sampler, so lend them one for a step."""
-    own = self.samplers
-    each = [self.fallback_sampler if x is None else x for x in own or ()]
+    """The host makes one call if no row has a sampler of its own, so lend it one for a step."""
+    own, fallback = self.samplers, self.fallback_sampler
+    each = [fallback if x is None else x for x in own or ()]
     if all(x is each[0] for x in each):
         return NotImplemented
     requests = [samplers.settings_of(x) for x in each]
     if not any(x and x.temperature for x in requests):
         return samplers.UNKNOWN_SAMPLER if None in requests else NotImplemented
-    self.samplers = [partial(_draw_rows, each, requests)] * len(each)
+    self.samplers, self.fallback_sampler = [None] * len(each), partial(_draw_rows, each, requests)
     try:
         return original(self)
     finally:
-        self.samplers = own
+        self.samplers, self.fallback_sampler = own, fallback
 
 
 def _draw_rows(
@@ -52,17 +53,32 @@ def _try_greedy(sample: Function) -> Iterator[mx.array]:
     yield sample(mx.tile(trials.logprobs(), (1, sampling.FEWEST_GREEDY_LOGITS // trials.VOCAB)))
 
 
-MAKE_SAMPLER = samplers.hook("mlx_lm", "db8e8cc2ca835c7c")
+def _try_step(_: Function) -> Iterator[list[list[int]]]:
+    from mlx_lm.sample_utils import make_logits_processors, make_sampler
+
+    each = [make_sampler(2.0, top_k=1), partial(mx.argmin, axis=-1), None]
+    penalties: list[list[Function]] = [make_logits_processors(repetition_penalty=3.0), [], []]
+    yield toy.run_batch([5, 3, 3], samplers=each, logits_processors=penalties)
+
+
+MAKE_SAMPLER = samplers.hook("mlx_lm", coldest=1e-4)
 HOOKS = (
     *sampling.hooks("mlx_lm"),
-    Hook("mlx_lm.sample_utils:greedy_sampler", sampling.greedy_sampler, _try_greedy, optional=True),
+    Hook(
+        "mlx_lm.sample_utils:greedy_sampler",
+        sampling.greedy_sampler,
+        _try_greedy,
+        optional=True,
+        gain="a faster argmax on a CPU where no sampler is given",
+    ),
     MAKE_SAMPLER,
     Hook(
         _STEP,
         step,
-        fingerprints={_STEP: "e345085f214870f1"},
+        _try_step,
         needs=MAKE_SAMPLER,
         wraps=True,
         optional=True,
+        gain="one draw for a batch of different requests",
     ),
 )

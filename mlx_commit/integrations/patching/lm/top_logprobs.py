@@ -39,4 +39,12 @@ def _try(format_top: Function) -> Iterator[Any]:
     yield type(found), sorted(found, key=itemgetter("id"))
 
 
-HOOKS = (Hook("mlx_lm.server:_format_top_logprobs", format_top_logprobs, _try, optional=True),)
+HOOKS = (
+    Hook(
+        "mlx_lm.server:_format_top_logprobs",
+        format_top_logprobs,
+        _try,
+        optional=True,
+        gain="faster top logprobs",
+    ),
+)

@@ -154,6 +154,7 @@ HOOKS = (
         },
         wraps=True,
         optional=True,
+        gain="one reading of the logits for a whole step",
         counted=False,
     ),
     Hook(_LOOP + "_diffusion_sample_canvas", sample_canvas, _try_sample),

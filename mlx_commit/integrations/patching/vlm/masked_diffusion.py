@@ -151,5 +151,6 @@ NEMOTRON_HOOKS = (
         nemotron_score_in_chunks,
         _try_chunks,
         optional=True,
+        gain="faster chunked scoring",
     ),
 )

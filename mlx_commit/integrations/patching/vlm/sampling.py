@@ -20,6 +20,8 @@ LOWEST_TEMPERATURE = 0.01
 # The library and the server each have a class whose draws depend on a seed and a position.
 _SEEDED_MODULES = "mlx_vlm.generate.ar", "mlx_vlm.server.generation"
 _SEEDED = "_PositionedTargetSampler"
+_TOP_P_LAST = "_top_p_after_temperature"
+_FIELDS = {"temperature", "top_p", "top_k", "seed", _TOP_P_LAST, *samplers.RARER_FILTERS}
 
 
 def seeded_settings(sampler: Any) -> HostSampling | None:
@@ -27,9 +29,12 @@ def seeded_settings(sampler: Any) -> HostSampling | None:
     kind = type(sampler)
     if kind.__module__ not in _SEEDED_MODULES or kind.__name__ != _SEEDED:
         return None
-    if not getattr(sampler, "_top_p_after_temperature", True):  # It has a rarer filter.
+    fields = vars(sampler)  # A class that lacks one of these also lacks what it would turn on.
+    if fields.keys() - _FIELDS or samplers.has_rarer_filter(fields):
         return None
-    request = samplers.checked(sampler.temperature, sampler.top_p, top_k=sampler.top_k)
+    if not fields.get(_TOP_P_LAST, True):
+        return None
+    request = samplers.checked(sampler.temperature, sampler.top_p, top_k=fields.get("top_k", 0))
     return request and request._replace(top_p_last=True)
 
 
@@ -107,28 +112,41 @@ def _try_batch(sample: Function) -> Iterator[Any]:
 
 def _try_seeded(module: str, sample: Function) -> Iterator[trials.TrialDraws]:
     kind = pkgutil.resolve_name(f"{module}:{_SEEDED}")
-    sampler = kind(temperature=0.25, top_p=0.8, top_k=4, seed=0)
+    sampler = kind(temperature=0.25, top_p=0.8, seed=0, **trials.if_taken(kind, top_k=4))
     yield trials.TrialDraws(
         sample(sampler, trials.repeated(0.25)[None], row_ids=[0], positions=[3])
     )
 
 
 _MODULE = "mlx_vlm.sample_utils:"
-MAKE_SAMPLER = samplers.hook("mlx_vlm", "dfa5c04f17ff08c3")
+MAKE_SAMPLER = samplers.hook("mlx_vlm", LOWEST_TEMPERATURE)
 HOOKS = (
     *sampling.hooks("mlx_vlm"),
     Hook(_MODULE + "top_p_sampling", top_p_sampling, _try_top_p_sampling),
-    Hook(_MODULE + "greedy_argmax", greedy_argmax, _try_greedy, optional=True),
+    Hook(
+        _MODULE + "greedy_argmax",
+        greedy_argmax,
+        _try_greedy,
+        optional=True,
+        gain="a faster argmax on a CPU",
+    ),
     MAKE_SAMPLER,
     Hook(
         "mlx_vlm.generate.ar:_sample_batch_tokens",
         sample_batch_tokens,
         _try_batch,
         optional=True,
+        gain="a faster logsumexp on a CPU",
         counted=False,
     ),
     *(
-        Hook(f"{x}:{_SEEDED}.sample_target", sample_target, partial(_try_seeded, x), optional=True)
+        Hook(
+            f"{x}:{_SEEDED}.sample_target",
+            sample_target,
+            partial(_try_seeded, x),
+            optional=True,
+            gain="one draw for requests with a seed",
+        )
         for x in _SEEDED_MODULES
     ),
 )

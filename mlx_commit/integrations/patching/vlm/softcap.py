@@ -57,5 +57,6 @@ HOOKS = (
         _try,
         wraps=True,
         optional=True,
+        gain="a faster softcap on a CPU",
     ),
 )

@@ -5,17 +5,19 @@ two agree. MLX's draw gives each token its own noise, so two similar distributio
 Ours needs far less noise, and would keep fewer drafts: that costs more than a faster draw saves.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit.integrations.patching import payoff, samplers, swaps
+from mlx_commit.integrations.patching import payoff, samplers, swaps, trials
 from mlx_commit.integrations.patching.hook import Function, Hook
 from mlx_commit.integrations.patching.host_draw import HostSampling
 from mlx_commit.integrations.patching.sampling import shares_noise
 from mlx_commit.integrations.patching.verifier import Verifier
 from mlx_commit.integrations.patching.vlm import sampling as vlm_sampling
+from mlx_commit.integrations.patching.vlm import toy
 from mlx_commit.ops.drawing import next_key
 
 _WALK = "mlx_vlm.speculative.dflash:_sample_dflash_target_walk"
@@ -59,26 +61,37 @@ class _DraftSampler:
 
 
 def start_rounds(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    sampler = kwargs.get("sampler")
-    if not callable(sampler):
+    """Rounds that requests share, where a seeded sampler keeps the host's method.
+
+    That gives a seed one text in any batch. Verified tokens depend on the size of each round, which
+    depends on the batch. The server seeds every request, with 0 if it names no seed.
+    """
+    return _start(original, args, kwargs, _unseeded)
+
+
+def start_lone_rounds(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The rounds of one call of ``generate_step``, which no other request can join."""
+    return _start(original, args, kwargs, lambda sampler: _unseeded(sampler) or _seeded(sampler))
+
+
+def _start(original: Function, args: Any, kwargs: dict[str, Any], drafting: Function) -> Any:
+    if not callable(sampler := kwargs.get("sampler")):
         return NotImplemented
     verifies = kwargs.get("draft_kind") == "dflash" and _WALK in swaps.installed()
-    ours = (verifies and _drafting(sampler)) or _SharingNoise(sampler)
+    ours = (verifies and drafting(sampler)) or _SharingNoise(sampler)
     return original(*args, **kwargs | {"sampler": ours})
 
 
-def _drafting(sampler: Any) -> _DraftSampler | None:
-    from mlx_vlm.server import generation as server
+def _unseeded(sampler: Any) -> _DraftSampler | None:
+    request = samplers.settings_of(sampler)
+    if request is None or not request.temperature:
+        return None
+    return _DraftSampler(sampler, request, next_key()[0])
 
-    if (request := samplers.settings_of(sampler)) and request.temperature:
-        return _DraftSampler(sampler, request, next_key()[0])
-    if not (request := vlm_sampling.seeded_settings(sampler)):
-        return None
-    # In the host's rounds a seed gives one text in any batch. Verified tokens depend on the size
-    # of each round, which depends on the batch.
-    if isinstance(sampler, server._PositionedTargetSampler) and sampler.seed != server.DEFAULT_SEED:
-        return None
-    return _DraftSampler(sampler, request, mx.random.key(sampler.seed % 2**64))
+
+def _seeded(sampler: Any) -> _DraftSampler | None:
+    request = vlm_sampling.seeded_settings(sampler)
+    return request and _DraftSampler(sampler, request, mx.random.key(sampler.seed % 2**64))
 
 
 def walk(
@@ -103,22 +116,53 @@ def walk(
     return _speculative_walk_batch(draft_tokens, tokens, budgets)
 
 
-_STARTS = "run_speculative_rounds", "run_speculative_server_rounds", "make_speculative_batch"
+def _try_start(run: Function, start: Function) -> Iterator[Any]:
+    """With the host's own noise, the very same tokens must come."""
+    from mlx_vlm.generate.ar import _PositionedTargetSampler
+
+    yield run(start, _PositionedTargetSampler(temperature=0.5, top_p=1.0, seed=1))
+
+
+def _try_walk(walk: Function) -> Iterator[Any]:
+    from mlx_vlm.sample_utils import make_sampler
+    from mlx_vlm.speculative import utils
+
+    for name, (_, run) in _STARTS.items():
+        yield run(getattr(utils, name), make_sampler(2.0, top_k=1))
+    # Whatever was drafted, the first token follows the target.
+    logits = mx.stack([trials.repeated()] * 2, axis=1)
+    sampler = _DraftSampler(make_sampler(1.0), HostSampling(1.0), mx.random.key(1))
+    zeros = [0] * len(logits)
+    places = {"row_ids": zeros, "base_positions": zeros}
+    _, tokens = walk(logits, mx.array(zeros)[:, None], sampler, [1] * len(logits), **places)
+    yield trials.TrialDraws(mx.array(tokens))
+
+
+_STARTS = {
+    "run_speculative_rounds": (start_lone_rounds, toy.alone),
+    "run_speculative_server_rounds": (start_rounds, toy.in_rounds),
+    "make_speculative_batch": (start_rounds, toy.in_steps),
+}
+_START_HOOKS = tuple(
+    Hook(
+        f"mlx_vlm.speculative.utils:{name}",
+        start,
+        partial(_try_start, run),
+        wraps=True,
+        optional=True,
+        gain="some of the drafts that such rounds keep above temperature 0",
+        counted=False,
+    )
+    for name, (start, run) in _STARTS.items()
+)
 HOOKS = (
-    *(
-        Hook(
-            f"mlx_vlm.speculative.utils:{x}", start_rounds, wraps=True, optional=True, counted=False
-        )
-        for x in _STARTS
-    ),
+    *_START_HOOKS,
     Hook(
         _WALK,
         walk,
-        fingerprints={
-            _WALK: "b3c970a7d487626c",
-            "mlx_vlm.speculative.common:_speculative_walk_batch": "7af5bc5715fcb9da",
-        },
-        needs=vlm_sampling.MAKE_SAMPLER,
+        _try_walk,
+        needs=(vlm_sampling.MAKE_SAMPLER, *_START_HOOKS),
         optional=True,
+        gain="block verification, which keeps more of a DFlash drafter's tokens",
     ),
 )

@@ -90,6 +90,7 @@ def _fill_in(batch: Any, recorded: list[mx.array], count: int) -> None:
 
 
 _MODULE = "mlx_vlm.generate.ar:"
+_GAIN = "top logprobs without a sort"
 _RECORDING = {
     _MODULE + "_sample_batch_tokens": "d0a46ffce4edeb94",
     _MODULE + "_sample_with_positions": "418dc267cd27a493",
@@ -98,7 +99,14 @@ _RECORDING = {
 
 def _step_hook(name: str, replacement: Function, digest: str) -> Hook:
     fingerprints = {_MODULE + name: digest, **_RECORDING}
-    return Hook(_MODULE + name, replacement, fingerprints=fingerprints, wraps=True, optional=True)
+    return Hook(
+        _MODULE + name,
+        replacement,
+        fingerprints=fingerprints,
+        wraps=True,
+        optional=True,
+        gain=_GAIN,
+    )
 
 
 HOOKS = (
@@ -107,6 +115,7 @@ HOOKS = (
         record_logprobs,
         fingerprints=_RECORDING,
         optional=True,
+        gain=_GAIN,
         counted=False,
     ),
     _step_hook("GenerationBatch._step", step, "730caf3d77bb960d"),
