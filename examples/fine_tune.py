@@ -1,7 +1,8 @@
 """Fine-tune SmolLM2 with LoRA through mlx-lm's trainer, with its loss and then with ours.
 
 Both runs give the same losses. Ours never holds the logits of the whole batch, so it takes less
-memory. To try another Llama with a tied head, pass its name or folder.
+memory. Start from it to write another loss: for this one, `mlx-commit run mlx_lm.lora` needs no
+code. To try any other model of mlx-lm, pass its name or folder.
 """
 
 import sys
@@ -15,7 +16,7 @@ from mlx_lm.tuner import TrainingArgs, linear_to_lora_layers, train
 from mlx_lm.tuner.callbacks import TrainingCallback
 from mlx_lm.tuner.trainer import default_loss
 
-from mlx_commit import head_logprobs
+from mlx_commit.integrations.heads import model_logprobs
 
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, BATCH, LENGTH = 3, 8, 64
@@ -26,8 +27,7 @@ def chunked_loss(model, batch, lengths):
     positions = mx.arange(1, batch.shape[1])
     counts = (positions >= lengths[:, :1]) & (positions <= lengths[:, 1:])
     labels = mx.where(counts, batch[:, 1:], -100)
-    hidden = model.model(batch[:, :-1])
-    logprobs = head_logprobs(hidden, model.model.embed_tokens, labels, ignore_index=-100)
+    logprobs = model_logprobs(model, batch[:, :-1], labels, ignore_index=-100)
     return -logprobs.sum() / counts.sum(), counts.sum()
 
 
@@ -57,6 +57,6 @@ def fine_tune(loss):
     return losses, mx.get_peak_memory() - weights
 
 
-runs = {"mlx-lm": fine_tune(default_loss), "head_logprobs": fine_tune(chunked_loss)}
+runs = {"mlx-lm": fine_tune(default_loss), "model_logprobs": fine_tune(chunked_loss)}
 for name, (losses, peak) in runs.items():
-    print(f"{name:13} {peak / 1e6:6.0f} MB, losses", *(f"{loss:.4f}" for loss in losses))
+    print(f"{name:14} {peak / 1e6:6.0f} MB, losses", *(f"{loss:.4f}" for loss in losses))

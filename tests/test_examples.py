@@ -48,7 +48,7 @@ def test_block_samplers(capsys):
 
 
 def test_fine_tuning_gives_the_trainers_losses_in_less_memory(capsys, monkeypatch, tmp_path):
-    folder = save_llama(tmp_path, vocab_size=8192, tie_word_embeddings=True, num_hidden_layers=1)
+    folder = save_llama(tmp_path, vocab_size=8192, num_hidden_layers=1)
     monkeypatch.setattr(mx, "compile", lambda step, **_: step)  # On a CPU it takes half a minute.
     theirs, ours = (line.split() for line in output_of("fine_tune.py", capsys, folder)[-2:])
     losses = [float(x) for x in ours[4:]]
