@@ -117,7 +117,8 @@ def decode_causal_canvas(
 ) -> Decoding:
     """Continue `prompt` by Jacobi iteration, with the policy or rule as a further limit.
 
-    Greedy tokens are those of `decode_tokens`, whose drafts usually need fewer passes.
+    Greedy tokens are those of `decode_tokens`, whose drafts usually need fewer passes. Sampled
+    ones have the same distribution.
     """
     require_function("model", model)
     if not checked_ids("a prompt", prompt):

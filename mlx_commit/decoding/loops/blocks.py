@@ -9,13 +9,23 @@ from typing import Literal
 
 import mlx.core as mx
 
-from mlx_commit import AcceptanceRule, CommitPolicy, Proposal, Threshold, TopK
+from mlx_commit import (
+    AcceptanceRule,
+    CommitPolicy,
+    CommitState,
+    Proposal,
+    Threshold,
+    TokenStats,
+    TopK,
+    commit_step,
+)
 from mlx_commit.decoding.checks import check_logits, checked_ids, require_function, require_type
 from mlx_commit.decoding.device import mask_of, padded_ids
 from mlx_commit.decoding.loops.decision import (
     Commit,
     Decision,
-    WithinBudget,
+    batched_policy,
+    keeping_draws,
     may_read,
     proposal_for,
 )
@@ -24,7 +34,7 @@ from mlx_commit.decoding.loops.schedules import EarlyStop, Progress
 from mlx_commit.decoding.loops.stepping import Advance, BatchDecoding, Loop
 from mlx_commit.decoding.protocols import BlockModel, BlockRow, TokenIds
 from mlx_commit.decoding.results import Step, StepReason
-from mlx_commit.decoding.sampler.guesses import Draws, Guesses, Readout
+from mlx_commit.decoding.sampler.guesses import Draws, Guesses, Readout, on_host
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
 from mlx_commit.decoding.views import DeferredBlockRow, reads_views
 from mlx_commit.ops.acceptance import RuleFunction, as_rule
@@ -33,6 +43,7 @@ from mlx_commit.ops.arguments import integer, number
 Noise = Callable[[int, int], Sequence[int]]
 
 _DEFAULT_RULE = Threshold()
+_IDLE_POLICY = CommitPolicy()  # stands in for a row that has a rule
 
 
 @dataclass(frozen=True)
@@ -122,9 +133,10 @@ def decode_blocks(
     """Continue each prompt block by block. Rows go through their blocks at their own pace.
 
     Each step accepts what the rule `commit` does, and the best `blocks.tokens`. With neither, the
-    rule is `Threshold()`. A policy accepts the first open positions that fit its budget. Tokens
-    are committed as soon as they and all before them can no longer change. If accepted tokens
-    never change and there is no early stop, a masked model is asked for its open positions only.
+    rule is `Threshold()`. A policy accepts the first open positions that fit its budget, or jumps
+    at once, as on a masked canvas. Tokens are committed as soon as they and all before them can no
+    longer change. If accepted tokens never change and there is no early stop, a masked model is
+    asked for its open positions only.
 
     `stopping`, `commit` and `sampling` are as in `decode_canvas`. `noise(row, count)` replaces the
     random ids. It is asked for a whole block, at its start and after each step but the last that
@@ -146,8 +158,9 @@ class _FixedBlockRow(Row):
             self.sampling = dataclasses.replace(self.sampling, softcap=blocks.softcap)
         commit = settings.commit
         self.rule: AcceptanceRule | None = None
+        self.policy: CommitPolicy | None = None
         if isinstance(commit, CommitPolicy):
-            self.rule = WithinBudget.of(commit)
+            self.policy = dataclasses.replace(commit, stop_token_ids=(), max_ponder_steps=1)
         elif commit is not None or blocks.tokens is None:
             self.rule = _DEFAULT_RULE if commit is None else commit
         self._start_block()
@@ -192,8 +205,10 @@ class _FixedBlockRow(Row):
         held = [-1 if is_open else x for is_open, x in zip(self.is_open, self.block, strict=True)]
         return [-1] * self.streamed + held[self.streamed :]
 
-    def advance(self, drawn: Guesses, likeliest: Guesses, mask: list[bool]) -> Step:
-        """Take one step, given its proposals and the positions that were accepted or edited."""
+    def advance(
+        self, drawn: Guesses, likeliest: Guesses, mask: list[bool], reason: StepReason
+    ) -> Step:
+        """Take one step, given its proposals and the positions that `reason` accepted or edited."""
         blocks, start, positions = self.blocks, self.streamed, range(self.width)
         if self.was_refused and self.is_open[start]:
             mask[start] = True  # The grammar will take this token, if no other.
@@ -211,7 +226,7 @@ class _FixedBlockRow(Row):
         is_last = self.step >= self.max_steps
         filler = () if is_last else self._filler()
 
-        reason: StepReason = "rule" if accepted else "wait"
+        reason = reason if accepted else "wait"
         is_full = blocks.keep_accepted and True not in self.is_open
         is_done = is_full and (blocks.edit is None or not (was_open or accepted))
         if not is_done and (is_last or self._stops_early(likeliest)):
@@ -274,15 +289,23 @@ class _BlockLoop(Loop[_FixedBlockRow]):
 
     def regroup(self, rows: list[_FixedBlockRow]) -> None:
         self._decision = Decision([row.rule for row in rows])
+        self._has_policy = any(row.policy for row in rows)
+        self._policies = batched_policy([row.policy or _IDLE_POLICY for row in rows])
 
     def run_pass(self, rows: list[_FixedBlockRow]) -> Advance[_FixedBlockRow]:
         decision, quota = self._decision, self._quota(rows)
         rules = [*decision.rules, quota, self._edit]
         draws = self._propose(rows, may_read(rules, "margin"))
-        proposal = proposal_for(rules, draws, [row.block for row in rows])
-        accepted = self._accepted(rows, proposal, quota)
+        judged = draws if self.blocks.end_confidence == 1 else self._doubting_ends(rows, draws)
+        proposal = proposal_for(rules, judged, [row.block for row in rows])
+        is_open = mask_of([row.is_open for row in rows], draws.stats.entropy.shape[1])
+        accepted, lengths, jumps = self._accepted(rows, proposal, is_open, quota), None, None
+        if self._has_policy:
+            lengths, jumps = self._within_budget(rows, judged.stats)
+            accepted = accepted | is_open & (mx.cumsum(is_open, axis=1) <= lengths[:, None])
         with self.clock:
-            readout = Readout(draws, accepted)
+            readout = Readout(draws, accepted, lengths, jumps)
+        taken, jumped = ([0] * len(rows) if x is None else on_host(x) for x in (lengths, jumps))
         needs_likeliest = self.blocks.ends_greedy or self.blocks.early_stop is not None
 
         def advance(place: int, row: _FixedBlockRow) -> Step:
@@ -290,7 +313,8 @@ class _BlockLoop(Loop[_FixedBlockRow]):
             drawn = likeliest = row.guesses(readout, place, row.width)
             if needs_likeliest:
                 likeliest = row.guesses(readout, place, row.width, greedy=True)
-            return row.advance(drawn, likeliest, readout.verdict[place])
+            reason: StepReason = "jump" if jumped[place] else "budget" if taken[place] else "rule"
+            return row.advance(drawn, likeliest, readout.verdict[place], reason)
 
         return advance
 
@@ -316,23 +340,41 @@ class _BlockLoop(Loop[_FixedBlockRow]):
         )
         return _spread(draws, views, width)
 
+    def _doubting_ends(self, rows: list[_FixedBlockRow], draws: Draws) -> Draws:
+        """Draws that are less sure of a stop id, whichever of their scores a rule reads."""
+        stats, stop_ids = draws.stats, padded_ids([row.stopping.stop_token_ids for row in rows])
+        is_end = mx.equal(stats.sampled_ids[..., None], stop_ids[:, None]).any(axis=-1)
+        factor = mx.where(is_end, self.blocks.end_confidence, 1.0)
+        stats = stats._replace(
+            sampled_confidence=stats.sampled_confidence * factor,
+            greedy_confidence=stats.greedy_confidence * factor,
+            entropy=stats.entropy - mx.log(factor),
+        )
+        margin = None if draws.margin is None else draws.margin * factor
+        return draws._replace(stats=stats, margin=margin)
+
+    def _within_budget(
+        self, rows: list[_FixedBlockRow], stats: TokenStats
+    ) -> tuple[mx.array, mx.array]:
+        """How many of its open positions each row's policy takes, and whether by a jump."""
+        width = stats.entropy.shape[1]
+        offsets = [[*itertools.compress(range(width), r.is_open)] if r.policy else [] for r in rows]
+        at = padded_ids(offsets, width)
+        packed = TokenStats._make(mx.take_along_axis(x, at, 1) for x in keeping_draws(stats))
+        state = CommitState.initial(len(rows), width)
+        found, _ = commit_step(packed, state, self._policies, valid_mask=at >= 0)
+        return found.commit_lengths, found.jump_rows
+
     def _accepted(
-        self, rows: list[_FixedBlockRow], proposal: Proposal, quota: TopK | None
+        self, rows: list[_FixedBlockRow], proposal: Proposal, is_open: mx.array, quota: TopK | None
     ) -> mx.array:
-        """The positions that take their proposal."""
-        token_ids = proposal.token_ids
-        assert token_ids is not None
-        if self.blocks.end_confidence < 1:
-            stop_ids = padded_ids([row.stopping.stop_token_ids for row in rows])
-            is_end = mx.equal(token_ids[..., None], stop_ids[:, None]).any(axis=-1)
-            proposal = _lowered(proposal, mx.where(is_end, self.blocks.end_confidence, 1.0))
-        is_open = mask_of([row.is_open for row in rows], token_ids.shape[1])
+        """The positions that take their proposal by a rule."""
         accepted = self._decision(proposal, is_open)
         if quota is not None:
             accepted = accepted | quota(proposal, is_open)
         if self._edit is not None:
             held = padded_ids([row.pending() for row in rows])
-            accepted = accepted | self._edit(proposal, (held >= 0) & (held != token_ids))
+            accepted = accepted | self._edit(proposal, (held >= 0) & (held != proposal.token_ids))
         return accepted
 
     def _quota(self, rows: list[_FixedBlockRow]) -> TopK | None:
@@ -354,13 +396,3 @@ def _spread(draws: Draws, views: Sequence[BlockRow], width: int) -> Draws:
             row[offset] = column
     at = mx.array(sources)
     return draws.moved(lambda x: mx.take_along_axis(x, at if x.ndim == 2 else at[..., None], 1))
-
-
-def _lowered(proposal: Proposal, factor: mx.array) -> Proposal:
-    """A proposal that is less sure by `factor`, whichever of its scores a rule reads."""
-    assert proposal.confidence is not None and proposal.entropy is not None
-    return proposal._replace(
-        confidence=proposal.confidence * factor,
-        entropy=proposal.entropy - mx.log(factor),
-        margin=None if proposal.margin is None else proposal.margin * factor,
-    )

@@ -11,7 +11,14 @@ import mlx.core as mx
 from mlx_commit import AcceptanceRule, CommitPolicy, CommitState, TokenStats, commit_step
 from mlx_commit.decoding.checks import check_logits, require_type
 from mlx_commit.decoding.device import mask_of, padded_ids
-from mlx_commit.decoding.loops.decision import Commit, Decision, may_read, proposal_for
+from mlx_commit.decoding.loops.decision import (
+    Commit,
+    Decision,
+    batched_policy,
+    keeping_draws,
+    may_read,
+    proposal_for,
+)
 from mlx_commit.decoding.loops.rows import RandomIds, Row, RowSettings
 from mlx_commit.decoding.loops.state import Shift, Unshifted
 from mlx_commit.decoding.loops.stepping import Advance, BatchDecoding, Loop
@@ -77,9 +84,11 @@ def decode_canvas(
 ) -> BatchDecoding:
     """Continue each prompt under a budget policy (by default `CommitPolicy()`) or a rule.
 
-    Where waiting cannot help, on a masked or a causal canvas, a policy jumps at once. With a
-    `jump_failure_budget` below 1 a jump can come up empty. The row then fails: at once where it
-    cannot wait, and otherwise after 256 idle steps, or the policy's own limits if they are higher.
+    Where waiting cannot help, on a masked or a causal canvas, a policy jumps at once. There it
+    always takes the drawn tokens, and as many as the likeliest tokens' confidence allows.
+
+    With a `jump_failure_budget` below 1 a jump can come up empty. The row then fails: at once where
+    it cannot wait, and otherwise after 256 idle steps, or the policy's own limits if higher.
 
     A position that a rule accepts keeps its token, which the model sees, and is committed once
     all before it are accepted too.
@@ -183,8 +192,7 @@ class Rolling(Loop[RollingRow]):
     def regroup(self, rows: list[RollingRow]) -> None:
         self._decision = Decision([row.rule for row in rows])
         self._has_policy = any(row.rule is None for row in rows)
-        policies = [row.policy for row in rows]
-        self._policies = policies[0] if len(set(policies)) == 1 else policies
+        self._policies = batched_policy([row.policy for row in rows])
         if not self._has_policy:
             self._policy_state = None
         if not rows:
@@ -202,12 +210,12 @@ class Rolling(Loop[RollingRow]):
             candidates = self._candidates(rows, stats)
         if decision.rules:
             assert candidates is not None
-            proposal = proposal_for(decision.rules, draws, [row.token_ids for row in rows])
-            accepted = decision(proposal, candidates & ~mx.isnan(stats.sampled_confidence))
+            accepted = self._accepted(rows, draws, candidates)
         if self._has_policy:
             state = self._policy_state or CommitState.initial(len(rows), width)
+            judged = stats if self.canvas.waiting_helps else keeping_draws(stats)
             found, self._policy_state = commit_step(
-                stats, state, self._policies, valid_mask=candidates
+                judged, state, self._policies, valid_mask=candidates
             )
             lengths, jumps = found.commit_lengths, found.jump_rows
         verdict = lengths if accepted is None else accepted
@@ -218,7 +226,8 @@ class Rolling(Loop[RollingRow]):
 
         def advance(place: int, row: RollingRow) -> Step:
             if row.rule is None:
-                guesses = row.guesses(readout, place, width, greedy=bool(jumped[place]))
+                is_greedy = bool(jumped[place]) and self.canvas.waiting_helps
+                guesses = row.guesses(readout, place, width, greedy=is_greedy)
                 return row.follow_policy(guesses, committed[place], bool(jumped[place]))
             decision.check(place)
             return row.follow_rule(row.guesses(readout, place, width), readout.verdict[place])
@@ -287,7 +296,24 @@ class Rolling(Loop[RollingRow]):
         candidates = mask_of([row.is_open[: row.remaining] for row in rows], self.canvas.width)
         if not self.canvas.causal:
             return candidates
-        # Only where the canvas before already held what a commit or a jump would write.
-        token_ids = padded_ids([row.token_ids for row in rows])
-        changed = (stats.sampled_ids != token_ids) | (stats.greedy_ids != token_ids)
+        # Only where the canvas before already held what a commit would write.
+        changed = stats.sampled_ids != padded_ids([row.token_ids for row in rows])
         return candidates & mx.equal(mx.cumsum(changed, axis=-1, inclusive=False), 0)
+
+    def _accepted(self, rows: list[RollingRow], draws: Draws, candidates: mx.array) -> mx.array:
+        """The positions that the rows' rules accept."""
+        stats, decision = draws.stats, self._decision
+        proposal = proposal_for(decision.rules, draws, [row.token_ids for row in rows])
+        is_usable = ~mx.isnan(stats.sampled_confidence)
+        if not self.canvas.causal or all(row.sampling.is_greedy for row in rows):
+            return decision(proposal, candidates & is_usable)
+        # A sampled causal row keeps the model's distribution only if it takes a prefix, whose
+        # length the rule limits without seeing the draws or the candidates that follow from them.
+        samples = mx.array([[not row.sampling.is_greedy] for row in rows])
+        in_reach = mask_of([row.is_open[: row.remaining] for row in rows], self.canvas.width)
+        likeliest = proposal._replace(
+            token_ids=stats.greedy_ids, confidence=stats.greedy_confidence
+        )
+        accepted = decision(likeliest, mx.where(samples, in_reach, candidates) & is_usable)
+        refused = ~accepted & (mx.arange(self.canvas.width) > 0)
+        return mx.where(samples, candidates & mx.equal(mx.cumsum(refused, axis=-1), 0), accepted)

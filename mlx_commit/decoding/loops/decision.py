@@ -1,13 +1,12 @@
 """From a pass's draws to the positions that are accepted, in one launch for each type of rule."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit import AcceptanceRule, CommitPolicy, Proposal, fused_commit_failure_rate
+from mlx_commit import AcceptanceRule, CommitPolicy, Proposal, TokenStats
 from mlx_commit.decoding.device import padded_ids
 from mlx_commit.decoding.sampler.guesses import Draws
 from mlx_commit.ops.acceptance import RuleFunction, as_rule
@@ -72,44 +71,15 @@ def proposal_for(
     return Proposal.from_stats(draws.stats, draws.margin, draft_ids)
 
 
-@dataclasses.dataclass(frozen=True)
-class WithinBudget(AcceptanceRule):
-    """A policy as a rule: the first candidates that fit its budget, or else its jump's budget."""
+def batched_policy(policies: list[CommitPolicy]) -> CommitPolicy | list[CommitPolicy]:
+    """The rows' policies as `commit_step` is quickest to take them."""
+    return policies[0] if len(set(policies)) == 1 else policies
 
-    risk: tuple[tuple[str, Any], ...]
-    """The keywords of `fused_commit_failure_rate`."""
-    budget: float | mx.array
-    jump_budget: float | mx.array
 
-    @classmethod
-    def of(cls, policy: CommitPolicy) -> Self:
-        risk = {
-            "eps": policy.eps,
-            "entropy_weight": policy.entropy_weight,
-            "confidence_power": policy.confidence_power,
-            "top_k": policy.top_k,
-            "min_p": policy.min_p,
-        }
-        if policy.target_confidence is not None:
-            risk["target_confidence"] = policy.target_confidence
-            risk["failure_budget"] = policy.failure_budget
-        return cls(tuple(risk.items()), policy.failure_budget, policy.jump_failure_budget)
+def keeping_draws(stats: TokenStats) -> TokenStats:
+    """What a policy that never waits is shown: the drawn ids, with the likeliest ids' confidence.
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return ("confidence", "entropy")
-
-    @property
-    def batch_key(self) -> Hashable:
-        return WithinBudget, self.risk
-
-    def batched(self, rules: Sequence[Any]) -> Self:
-        budgets = mx.array([[rule.budget] for rule in rules])
-        return type(self)(self.risk, budgets, mx.array([[rule.jump_budget] for rule in rules]))
-
-    def accept(self, proposal: Proposal, candidates: mx.array) -> mx.array:
-        assert proposal.confidence is not None and proposal.entropy is not None
-        rates = fused_commit_failure_rate(proposal.confidence, proposal.entropy, **dict(self.risk))
-        risk = mx.cumsum(mx.where(candidates, rates, 0), axis=1)
-        fits = candidates & (risk < self.budget)
-        return mx.where(fits.any(axis=1, keepdims=True), fits, risk < self.jump_budget)
+    A jump then takes the draws too. If a draw's own confidence decided whether it is kept, the
+    unlikely ones would be drawn again more often, and come too seldom.
+    """
+    return stats._replace(greedy_ids=stats.sampled_ids, sampled_confidence=stats.greedy_confidence)

@@ -123,6 +123,16 @@ def test_a_policy_takes_the_first_open_positions_that_fit_or_jumps():
     model = scripted(*[([1, 2, 3, 4], [0.999, 0.999, 0.3, 0.3])] * 3)
     result = run(model, Blocks(4, mask_id=MASK), commit=CommitPolicy(jump_failure_budget=1))
     assert [step.token_ids for step in result.steps] == [(1, 2), (3,), (4,)]
+    assert [step.reason for step in result.steps] == ["budget", "jump", "jump"]
+    assert result.jump_share == 2 / 3
+
+
+def test_a_policy_passes_over_what_is_already_accepted():
+    model = scripted(([1, 2, 3, 4], [0.3, 0.3, 0.999, 0.3]), ([5, 6, 7, 8], [0.3, 0.99, 0.3, 0.99]))
+    blocks = Blocks(4, mask_id=MASK, tokens=1, early_stop=EarlyStop())
+    result = run(model, blocks, commit=CommitPolicy(jump_failure_budget=1))
+    steps = [(step.token_ids, step.reason) for step in result.steps]
+    assert steps == [((1,), "jump"), ((6, 3, 8), "budget")]
 
 
 def test_unusable_logits_name_the_token_and_keep_the_others():
