@@ -71,10 +71,21 @@ class _Attempt(NamedTuple):
     def is_repetitive(self) -> bool:
         return self.stop_reason == "loop" or compression_ratio(self.text) > _REPETITIVE_COMPRESSION
 
+    @property
+    def passes_checks(self) -> bool:
+        return not self.is_unsure and not self.is_repetitive
+
     def is_loop(self, seconds: float) -> bool:
         """Speech may repeat itself too, but it ends, and it fits in the time that there was."""
         fits = len(self.text) <= _MAX_CHARACTERS_PER_SECOND * seconds
         return self.is_repetitive and not (self.stop_reason == "stop" and fits)
+
+    def replaces(self, earlier: "_Attempt", seconds: float) -> bool:
+        """A model is very sure of any repetition, so being surer is not enough."""
+        is_surer = self.log_probability > earlier.log_probability
+        if earlier.is_loop(seconds):
+            return is_surer or not self.is_loop(seconds)
+        return is_surer and self.passes_checks
 
 
 class AudioDecoder:
@@ -176,22 +187,22 @@ class Whisper:
             sampling, suppress_ids=tuple(sorted(banned)), seed=sampling.pick_seed()
         )
 
-        seconds, attempts = silent.end - silent.start, []
+        seconds, passes, best = silent.end - silent.start, 1, None
         expects_silence = float(no_speech) > _NO_SPEECH_PROBABILITY
         guarded = dataclasses.replace(stopping, max_repeats=max_repeats or "auto")
         hotter = [value for value in _RETRY_TEMPERATURES if value > sampling.temperature]
         for temperature in (sampling.temperature, *hotter):
             heated = dataclasses.replace(sampling, temperature=temperature)
-            attempts.append(self._attempt(decoder, prompt, stopping, heated))
-            # A model is very sure of a loop, so that ranks last whatever its probability.
-            best = max(attempts, key=lambda each: (not each.is_loop(seconds), each.log_probability))
-            is_good = not best.is_unsure and not best.is_repetitive
-            if is_good or (best.is_unsure and expects_silence):
+            attempt = self._attempt(decoder, prompt, stopping, heated)
+            passes += attempt.forward_passes
+            if best is None or attempt.replaces(best, seconds):
+                best = attempt
+            if best.passes_checks or (best.is_unsure and expects_silence):
                 break
             if best.is_loop(seconds):  # Further loops need not run to the end of the context.
                 stopping = guarded
 
-        passes = 1 + sum(attempt.forward_passes for attempt in attempts)
+        assert best is not None
         if expects_silence and (best.is_unsure or best.is_loop(seconds)):
             return silent._replace(forward_passes=passes)
         if best.is_loop(seconds) and best.stop_reason != "loop":

@@ -6,7 +6,7 @@ import pytest
 from mlx_audio.stt.models.whisper import audio, whisper
 
 from mlx_commit.integrations.audio import SAMPLE_RATE
-from mlx_commit.integrations.whisper import AudioDecoder, load_whisper
+from mlx_commit.integrations.whisper import AudioDecoder, Whisper, _Attempt, load_whisper
 from tests.integrations.saved_models import WHISPER
 from tests.integrations.speech import speak
 from tests.requirements import require_model
@@ -119,3 +119,41 @@ def test_only_a_repetition_that_never_ends_is_cut(tiny, monkeypatch, copies, kep
     (segment,) = tiny.transcribe(np.ones(30 * SAMPLE_RATE, np.float32))
     assert (segment.text.count("A door."), segment.stop_reason) == (kept, stop_reason)
     assert segment.doubt == "repetitive"
+
+
+ROOMS, FAIR = "Room. " * 20, "The door is open. " * 5
+ATTEMPTS = {
+    "fair": (FAIR, "stop", -0.3),
+    "rooms": (ROOMS, "stop", -0.1),
+    "unsure": ("A door.", "stop", -2.0),
+    "less unsure": ("A floor.", "stop", -1.5),
+    "good": ("The door.", "stop", -0.2),
+    "endless": (ROOMS * 2, "length", -0.01),
+}
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [
+        (["fair", "rooms", "endless"], "fair"),
+        (["unsure", "rooms", "less unsure"], "unsure"),
+        (["fair", "rooms", "good"], "good"),
+        (["endless", "fair", "rooms"], "fair"),
+    ],
+)
+def test_a_retry_that_fails_a_check_replaces_only_a_loop(tiny, monkeypatch, names, kept):
+    attempts = iter([ATTEMPTS[name] for name in names])
+
+    def attempt(self, decoder, prompt, stopping, sampling):
+        text, stop_reason, log_probability = next(attempts)
+        return _Attempt(text, stop_reason, 1, log_probability, sampling)
+
+    logits = mx.zeros((1, tiny.module.dims.n_vocab))
+    monkeypatch.setattr(Whisper, "_attempt", attempt)
+    monkeypatch.setattr(
+        "mlx_commit.integrations.whisper.AudioDecoder", lambda *_: lambda *_: logits
+    )
+    monkeypatch.setattr("mlx_commit.integrations.whisper._RETRY_TEMPERATURES", (0.5, 1.0))
+    (segment,) = tiny.transcribe(np.ones(10 * SAMPLE_RATE, np.float32))
+    assert (segment.text, segment.forward_passes) == (ATTEMPTS[kept][0], 4)
