@@ -56,6 +56,7 @@ class Repository:
             return weights.weight_files(self.folder)
         files = weights.weight_files(self.fetch([*self._small_files, *self.weight_names()]))
         # Only now may the cache's `main`, which is what loads offline, move to this commit.
+        # The hub's client can only move it to the hub's newest, which by now may be another.
         refs = self.folder.parents[1] / "refs"
         with contextlib.suppress(OSError):  # The cache may be read-only.
             refs.mkdir(exist_ok=True)

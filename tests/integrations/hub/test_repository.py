@@ -91,6 +91,16 @@ def test_a_new_commit_replaces_the_cached_model_only_once_it_is_whole(server, mo
     assert layers_offline() == 1
 
 
+def test_a_commit_that_appears_during_a_download_leaves_the_cache_whole(server, monkeypatch):
+    loading.tokenizer_folder(NAME)
+    found = repository.locate(NAME)
+    found.fetch(found.weight_names())
+    save_llama(server.folder, num_hidden_layers=1)
+    load_causal(NAME)
+    go_offline(monkeypatch)
+    assert len(load_causal(NAME).module.layers) == 2
+
+
 def test_behind_a_refusing_proxy_the_cache_serves(server, monkeypatch, capsys):
     load_causal(NAME)
     monkeypatch.setenv("https_proxy", server.url)
