@@ -127,7 +127,8 @@ _SPECIAL = {
         "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
     },
     "deepseek_v2 minicpm3": {"rope_scaling": {"factor": 1.0}, "num_key_value_heads": 2},
-    "deepseek_v32 glm_moe_dsa": _ROUTING | {"index_topk": WINDOW, "rope_parameters": _ROPE},
+    "deepseek_v32 glm_moe_dsa": _ROUTING
+    | {"index_n_heads": 32, "index_topk": WINDOW, "rope_parameters": _ROPE},
     "deepseek_v41": {
         "compress_ratios": [0, 2],
         "kv_source_layer_ids": [1],
