@@ -87,7 +87,7 @@ def step(simulator):
         step(mx.zeros((1, 9)))
         (first,) = kept  # The launches inside have no trace of their own.
         assert first.size > max(map(len, simulator.sources)) / 2
-        with mock.patch.object(compiling, "BUDGET", 4 * first.size):
+        with mock.patch.object(compiling, "BUDGET", 4.5 * first.size):
             yield step
 
 

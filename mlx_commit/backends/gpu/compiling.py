@@ -4,6 +4,7 @@ MLX keeps a trace for each signature until the compiled function dies, and each 
 holds a copy of its source. So traces are weighed, and the functions used longest ago are dropped.
 """
 
+import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import mlx.core as mx
 Function: TypeAlias = Callable[..., Any]
 
 BUDGET = 80 << 20  # bytes, for the traces of all threads together
+_KEPT_SHARE = 0.9  # of the budget, once that is spent, so that traces are seldom dropped
 _GRAPH_BYTES = 16 << 10  # what each function in a trace adds beside its sources, roughly
 
 
@@ -39,6 +41,8 @@ _thread = _ThisThread()
 _clock = count()
 _kept: WeakSet[_Traces] = WeakSet()
 _keeping = threading.RLock()
+# glibc has a heap for each thread, and would keep what one has freed from all the others.
+_trim_heaps = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Compiled(threading.local):
@@ -104,10 +108,12 @@ def _keep(traces: _Traces, added: int) -> None:
     with _keeping:
         traces.size += added
         _kept.add(traces)
-        excess = sum(each.size for each in _kept) - BUDGET
+        if (total := sum(each.size for each in _kept)) <= BUDGET:
+            return
         for oldest in sorted(_kept, key=attrgetter("last_used")):
-            if excess <= 0:
-                break
             _kept.remove(oldest)
-            excess -= oldest.size
+            total -= oldest.size
             oldest.compiled, oldest.size = None, 0
+            if total <= _KEPT_SHARE * BUDGET:
+                break
+    _trim_heaps(0)

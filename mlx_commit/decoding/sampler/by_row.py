@@ -10,12 +10,14 @@ from mlx_commit.contract.constants import INT32_MAX
 from mlx_commit.decoding.sampler.requests import Request
 from mlx_commit.decoding.settings import LARGEST, Sampling
 
+_LEAST_WIDTH = 32  # Each width of a list is traced anew.
+
 
 def options_by_row(requests: Sequence[Request], mask_id: int | None = None) -> dict[str, Any]:
     """All the options but the grammars and the lists that the penalties act on.
 
-    One that is off in every row is left out. The others are arrays, so that new numbers trace and
-    compile nothing. No row may draw `mask_id`.
+    They are arrays, so that new numbers trace nothing. Each set of options is traced anew, so one
+    that is off in every row is left out only if that spares a launch. No row may draw `mask_id`.
     """
     samplings = [request.sampling for request in requests]
     options: dict[str, Any] = {"temperature": temperatures(samplings)}
@@ -28,7 +30,7 @@ def options_by_row(requests: Sequence[Request], mask_id: int | None = None) -> d
         if suppressed.count(suppressed[0]) == len(suppressed):
             del suppressed[1:]
         options["suppress_ids"] = _padded([masks + ids for ids in suppressed], -1)
-    if any(request.bias_ids for request in requests):
+    if any(x.logit_bias or x.penalizes_recent or x.penalizes_output for x in samplings):
         ids = _padded([request.bias_ids for request in requests], -1)
         options["logit_bias"] = ids, _padded([request.biases for request in requests], 0)
     if any(each.penalizes_recent for each in samplings):
@@ -45,7 +47,7 @@ def options_by_row(requests: Sequence[Request], mask_id: int | None = None) -> d
         options["top_k"] = mx.array(top_k)
     if min(top_p) < 1:
         options["top_p"] = floats(top_p)
-    if any(min_p):
+    if any(min_p) or any(top_k) or min(top_p) < 1:
         options["min_p"] = floats(min_p)
     return options
 
@@ -71,7 +73,7 @@ def power_of_two(least: int) -> int:
 
 def _padded(rows: Sequence["array[Any]"], blank: int) -> mx.array:
     """Joined as bytes, which costs Python nothing for each entry."""
-    kind, width = rows[0].typecode, power_of_two(max(map(len, rows)))
+    kind, width = rows[0].typecode, power_of_two(max(_LEAST_WIDTH, *map(len, rows)))
     padding = array(kind, [blank]) * width
     flat = b"".join(part for row in rows for part in (row, padding[len(row) :]))
     table: Any = memoryview(flat)
