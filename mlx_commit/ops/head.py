@@ -48,25 +48,19 @@ def head_stats(
     if not (chunks := chunks_of(shape)):
         return statistics(_OP, logits, source, draw, group)
 
-    def score(chunk: Chunk, own: Distribution) -> list[mx.array]:
-        keys, ids = own["keys"], own["token_ids"]
-        own_draw = draw._replace(
-            keys=keys,
-            token_ids=None if ids is None else ids.squeeze(-1),
-            score_temperature=own["score_temperature"],
-        )
+    def score(chunk: Chunk, own: dict[str, Any]) -> list[mx.array]:
+        own_draw = draw._replace(**{name: own.pop(name) for name in drawn_with})
+        if own_draw.token_ids is not None:
+            own_draw = own_draw._replace(token_ids=own_draw.token_ids.squeeze(-1))
         first = chunk.columns.start + (chunk.rows.start * chunk.length if shares_a_key else 0)
-        own = own.changed(first_position=first, token_ids=None, keys=None)
-        return [x[..., None] for x in statistics(_OP, own.logits, own, own_draw, group)]
+        part = source.changed(first_position=first, **own)
+        return [x[..., None] for x in statistics(_OP, part.logits, part, own_draw, group)]
 
     shares_a_key = draw.keys is not None and len(draw.keys) == 1
-    source = source.changed(
-        keys=draw.keys, token_ids=draw.token_ids, score_temperature=draw.score_temperature
-    )
+    drawn_with = {name: x for name, x in draw._asdict().items() if isinstance(x, mx.array)}
     with on_stream(stream):
-        return TokenStats._make(
-            x.reshape(shape) for x in _chunked(score, hidden, head, source, chunks)
-        )
+        fields = _chunked(score, hidden, head, source.arrays | drawn_with, chunks, stream)
+        return TokenStats._make(x.reshape(shape) for x in fields)
 
 
 @lists_options
@@ -90,6 +84,10 @@ def head_logprobs(
 
     The other arguments are those of :func:`token_logprobs`.
     """
+
+    def score(_: Chunk, own: dict[str, Any]) -> list[mx.array]:
+        return [scored(source.changed(**own))]
+
     op = "head_logprobs"
     project, shape = projection(op, head, hidden, stream), hidden.shape[:-1]
     with on_stream(stream):
@@ -103,29 +101,30 @@ def head_logprobs(
             is_ignored = mx.equal(source["token_ids"].astype(mx.int64), source["ignore_index"])
             hidden = mx.where(is_ignored.all(axis=-1).reshape(*shape, 1), 0, hidden)
         if chunks := chunks_of(shape):
-            (logprobs,) = _chunked(lambda _, own: [scored(own)], hidden, head, source, chunks)
+            (logprobs,) = _chunked(score, hidden, head, source.arrays, chunks, stream)
         else:
             logprobs = scored(source.changed(logits=project(hidden).reshape(source.logits.shape)))
         return logprobs.reshape(token_ids.shape)
 
 
 def _chunked(
-    score: Callable[[Chunk, Distribution], list[mx.array]],
+    score: Callable[[Chunk, dict[str, Any]], list[mx.array]],
     hidden: mx.array,
     head: Any,
-    source: Distribution,
+    arrays: dict[str, mx.array],
     chunks: list[Chunk],
+    stream: StreamOrDevice,
 ) -> list[mx.array]:
-    """`score` gets each chunk's logits, with its part of the options."""
+    """`score` gets each chunk's part of the arrays by name, with its own logits among them."""
     # Here, so that importing the package loads only MLX's core.
     from .recomputing import in_chunks
 
-    options = source.changed(logits=None)
-    if (ids := options["token_ids"]) is not None:
-        options = options.changed(token_ids=ids.reshape(chunks[0].batch, chunks[0].length, -1))
+    others = {name: x for name, x in arrays.items() if name != "logits"}
+    if "token_ids" in others:
+        others["token_ids"] = others["token_ids"].reshape(chunks[0].batch, chunks[0].length, -1)
 
-    def score_arrays(chunk: Chunk, arrays: Sequence[mx.array]) -> list[mx.array]:
-        own = dict(zip(options.arrays, map(chunk.setting, arrays[1:]), strict=True))
-        return score(chunk, options.changed(logits=arrays[0], **own))
+    def score_list(chunk: Chunk, arrays: Sequence[mx.array]) -> list[mx.array]:
+        own = dict(zip(others, map(chunk.setting, arrays[1:]), strict=True))
+        return score(chunk, {"logits": arrays[0], **own})
 
-    return in_chunks(score_arrays, hidden, head, [*options.arrays.values()], chunks, source.stream)
+    return in_chunks(score_list, hidden, head, [*others.values()], chunks, stream)
