@@ -122,11 +122,6 @@ def distribution(logits: mx.array, rows: HostRows, masks: bool = True) -> Distri
     return kept.changed(cutoff=reduce(mx.maximum, cutoffs) if cutoffs else None)
 
 
-def only_leaders(logits: mx.array, best: Results) -> mx.array:
-    """The logits, with ``-inf`` for all but these tokens."""
-    return _only(logits, best.ids, _is_unusable(best))
-
-
 def _only(logits: mx.array, ids: mx.array, keeps_all: mx.array) -> mx.array:
     ids = mx.where(ids < 0, mx.maximum(ids[..., :1], 0), ids)  # The best stands in for padding.
     rest = mx.where(keeps_all, logits, -mx.inf)

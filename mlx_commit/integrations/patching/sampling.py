@@ -14,7 +14,12 @@ import mlx.core as mx
 from mlx_commit.backends.tracing import traced
 from mlx_commit.integrations.patching import host_draw, payoff, trials
 from mlx_commit.integrations.patching.hook import Declined, Function, Hook
-from mlx_commit.integrations.patching.host_draw import MOST_TOP_TOKENS, HostSampling, row_settings
+from mlx_commit.integrations.patching.host_draw import (
+    MOST_TOP_TOKENS,
+    HostRows,
+    HostSampling,
+    row_settings,
+)
 from mlx_commit.ops.distribution import Distribution
 from mlx_commit.ops.drawing import next_key
 
@@ -53,7 +58,7 @@ def is_temperature(value: object) -> bool:
 def apply_top_p(logprobs: mx.array, top_p: float) -> Any:
     if not (payoff.can_read(logprobs) and isinstance(top_p, float) and 0 < top_p < 1):
         return payoff.ODD_INPUT
-    return _nucleus(logprobs, top_p)
+    return _nucleus(logprobs, mx.array([top_p]))
 
 
 def apply_top_k(logprobs: mx.array, top_k: int) -> Any:
@@ -61,20 +66,21 @@ def apply_top_k(logprobs: mx.array, top_k: int) -> Any:
         payoff.can_read(logprobs) and isinstance(top_k, int) and 0 < top_k < logprobs.shape[-1]
     ):
         return payoff.ODD_INPUT
-    return _best(logprobs, top_k) if top_k <= MOST_TOP_TOKENS else payoff.TOO_MANY
+    if top_k > MOST_TOP_TOKENS:
+        return payoff.TOO_MANY
+    return _best(logprobs, row_settings((HostSampling(1.0, top_k=top_k),)))
 
 
 @traced
-def _nucleus(logprobs: mx.array, top_p: float) -> mx.array:
-    cutoff = Distribution.of("apply_top_p", logprobs, {"top_p": top_p}, None).cut()["cutoff"]
+def _nucleus(logprobs: mx.array, top_p: mx.array) -> mx.array:
+    cutoff = Distribution.of("apply_top_p", logprobs, {}, None).changed(top_p=top_p).cut()["cutoff"]
     cutoff = cutoff.reshape(*logprobs.shape[:-1], 1).astype(logprobs.dtype)
     return mx.where(logprobs < cutoff, -mx.inf, logprobs)
 
 
 @traced
-def _best(logprobs: mx.array, top_k: int) -> mx.array:
-    source = Distribution.of("apply_top_k", logprobs, {}, None)
-    return host_draw.only_leaders(source.logits, source.leaders(top_k)).reshape(logprobs.shape)
+def _best(logprobs: mx.array, rows: HostRows) -> mx.array:
+    return host_draw.distribution(logprobs, rows, masks=False).logits.reshape(logprobs.shape)
 
 
 def _try_top_p(apply: Function) -> Iterator[mx.array]:
