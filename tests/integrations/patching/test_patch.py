@@ -273,6 +273,7 @@ def test_harmless_edits_to_loops_and_samplers_cost_nothing(release, monkeypatch)
     release(lm_server.ResponseGenerator, "_generate", load, f"{load}; logging.info('Loaded')")
     release(GenerationBatch, "_step", "token_context = []", "token_context = list()")
     release(distributed.DistributedWorker, "info", "settings", "options")
+    release(ar.GenerationBatch, "_step", "sort_idx", "order")
     release(dflash, "_sample_dflash_target_walk", "draft_rows", "rows")
     for utils in sample_utils, vlm_utils:
         release(utils, "make_sampler", "sampling_methods", "steps")
@@ -299,6 +300,21 @@ STEPS = "make_speculative_batch"
                 "len(samplers) < 2",
             ),
             {"_step"},
+        ),
+        (
+            "mlx_vlm.sampling",
+            (
+                ar.GenerationBatch,
+                "_step",
+                "axis=-1)\n        self._next_top_idx",
+                "axis=-1) + 1\n        self._next_top_idx",
+            ),
+            {"_step"},
+        ),
+        (
+            "mlx_vlm.sampling",
+            (ar.PromptProcessingBatch, "generate", "[..., ::-1]", ""),
+            {"generate"},
         ),
         (
             "mlx_vlm.sampling",

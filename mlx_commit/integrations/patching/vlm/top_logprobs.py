@@ -7,6 +7,7 @@ filled in afterwards, from the log-probabilities that it sampled from.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ import mlx.core as mx
 from mlx_commit import top_tokens
 from mlx_commit.integrations.patching.hook import Function, Hook
 from mlx_commit.integrations.patching.host_draw import MOST_TOP_TOKENS
+from mlx_commit.integrations.patching.vlm import toy
 
 _recorded: ContextVar[list[mx.array] | None] = ContextVar("recorded_logprobs", default=None)
 
@@ -89,35 +91,17 @@ def _fill_in(batch: Any, recorded: list[mx.array], count: int) -> None:
     mx.async_eval(batch._next_top_idx, batch._next_top_lp)
 
 
+def _try(_: Function) -> Iterator[Any]:
+    for greedy in (False, True):  # A shortcut for greedy requests would pass by our recording.
+        yield from toy.run_batch(greedy, top_logprobs_k=3)
+
+
 _MODULE = "mlx_vlm.generate.ar:"
-_GAIN = "top logprobs without a sort"
-_RECORDING = {
-    _MODULE + "_sample_batch_tokens": "d0a46ffce4edeb94",
-    _MODULE + "_sample_with_positions": "418dc267cd27a493",
-}
-
-
-def _step_hook(name: str, replacement: Function, digest: str) -> Hook:
-    fingerprints = {_MODULE + name: digest, **_RECORDING}
-    return Hook(
-        _MODULE + name,
-        replacement,
-        fingerprints=fingerprints,
-        wraps=True,
-        optional=True,
-        gain=_GAIN,
-    )
-
-
+_hook = partial(Hook, optional=True, gain="top logprobs without a sort")
+# It changes nothing, and the others' trials show whether it records the right array.
+_RECORD = _hook(_MODULE + "_sample_with_positions", record_logprobs, counted=False)
 HOOKS = (
-    Hook(
-        _MODULE + "_sample_with_positions",
-        record_logprobs,
-        fingerprints=_RECORDING,
-        optional=True,
-        gain=_GAIN,
-        counted=False,
-    ),
-    _step_hook("GenerationBatch._step", step, "730caf3d77bb960d"),
-    _step_hook("PromptProcessingBatch.generate", first_step, "f4e3c881c7e7e764"),
+    _RECORD,
+    _hook(_MODULE + "GenerationBatch._step", step, _try, needs=_RECORD, wraps=True),
+    _hook(_MODULE + "PromptProcessingBatch.generate", first_step, _try, needs=_RECORD, wraps=True),
 )

@@ -1,4 +1,4 @@
-"""A toy target and DFlash drafter, run through each way into mlx-vlm's speculative rounds."""
+"""A toy model and DFlash drafter, for the trials that run mlx-vlm's loops."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,8 @@ _TOKENS, _BLOCK = 5, 3
 
 class _Target:
     """Counts upwards."""
+
+    layers = ()
 
     def __call__(self, inputs: mx.array, **_: Any) -> SimpleNamespace:
         logits = trials.logits_favouring(inputs + 1)
@@ -40,6 +42,23 @@ class _Drafter:
     ) -> Any:
         ids = last + mx.arange(1, size)[None]
         return sampler(trials.logits_favouring(ids + (ids == 3))).astype(dtype)
+
+
+def run_batch(greedy: bool, **options: Any) -> list[Any]:
+    """The responses to two prompts. The options are for ``PromptProcessingBatch.generate``."""
+    from mlx_vlm.generate.ar import PromptProcessingBatch
+
+    prompts = PromptProcessingBatch(
+        model=_Target(),
+        uids=[0, 1],
+        input_ids=[[7], [2]],
+        max_tokens=[2, 3],
+        inputs_embeds=mx.zeros((2, 1, 1)),
+        prompt_kwargs={},
+        greedy_sampling=greedy,
+    )
+    batch = prompts.generate(lambda x: mx.argmax(x, axis=-1), lambda _: False, **options)
+    return [response for _ in range(3) for response in batch.next()]
 
 
 def alone(start: Function, sampler: Function) -> list[Any]:
