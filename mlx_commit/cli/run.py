@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
     own_arguments, sys.argv = sys.argv, [command.name, *arguments]
     try:
         with applied:
+            if command.name.endswith(".server") and {"-h", "--help"}.isdisjoint(arguments):
+                _warm_up(applied, args.self_conditioning)
             status = main()
     finally:
         sys.argv = own_arguments
@@ -77,6 +79,14 @@ def _command(name: str, arguments: list[str]) -> tuple[metadata.EntryPoint, list
             f"There is no {name!r}. Choose one of: {', '.join(sorted(commands.names))}."
         )
     return commands[name], arguments
+
+
+def _warm_up(applied: "Patch", self_conditioning: str) -> None:
+    from mlx_commit.integrations.patching.warming import warm_up_parts
+
+    if applied.models and mlx_commit.active_backend() in ("metal", "cuda"):
+        note("mlx-commit: compiling and checking our kernels, so that no request waits for them")
+        warm_up_parts(applied.models, sparse=self_conditioning == "sparse")
 
 
 def _counts(applied: "Patch") -> str:

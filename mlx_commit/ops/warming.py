@@ -1,6 +1,7 @@
 """Compiling and checking the GPU kernels before a request has to wait for them."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -36,21 +37,39 @@ def warm_up(
     Args:
         ops: Names of ops, or "rules" for all the acceptance rules. By default, those of a sampler:
             "sample_tokens", "token_stats", "top_tokens" and "token_logprobs". "head_logprobs"
-            includes the backward pass, which "token_logprobs" shares.
+            includes the backward pass, which "token_logprobs" shares. "sample_tokens" and
+            "verify_drafts" include `DraftMatch`, which judges drafts that have no logits.
         dtype: The type of the logits.
         id_dtype: The type of the arrays of token ids that will be passed, such as ``recent_ids``.
+            Drafts and other single tokens may also be int32, or uint32 as MLX draws them.
         table: The table that "expected_embedding" will read.
     """
     vocab = 16 if table is None else len(getattr(table, "weight", table))
     logits, ids = mx.zeros((1, 2, vocab), dtype), mx.zeros((1, 2), id_dtype)
     key = mx.random.key(0)
+    tokens = [ids.astype(kind) for kind in dict.fromkeys([mx.int32, mx.uint32, id_dtype])]
+    stops: list[Any] = [(), ids]
 
     def stats() -> Any:
         return token_stats(logits, key=key, stream=stream)
 
+    def matches() -> list[mx.array]:
+        return [
+            DraftMatch(stop_ids)(Proposal(drawn, draft_ids=drafts), stream=stream)
+            for drawn, drafts, stop_ids in product(tokens, tokens, stops)
+        ]
+
+    def verified() -> list[Any]:
+        verify = partial(verify_drafts, logits, key=key, stream=stream)
+        forms = product(tokens, (None, logits[:, :1]), ("token", "block"), stops)
+        return [
+            verify(drafts[:, :1], drafter, method=method, stop_token_ids=stop_ids)
+            for drafts, drafter, method, stop_ids in forms
+        ]
+
     def rules() -> list[mx.array]:
-        proposal = Proposal.from_stats(stats(), draft_ids=ids)
-        return [rule(proposal, stream=stream) for rule in (Threshold(), TopK(1), DraftMatch())]
+        proposal = Proposal.from_stats(stats())
+        return [rule(proposal, stream=stream) for rule in (Threshold(), TopK(1))] + matches()
 
     def embeddings() -> list[mx.array]:
         # The product of the exact form is MLX's own, and is not worth running.
@@ -59,13 +78,17 @@ def warm_up(
         return [exact, expected_embedding(logits, table, resolution=1, stream=stream)]
 
     def gradient() -> Any:
-        return mx.grad(lambda x: token_logprobs(x, ids, stream=stream).sum())(logits)
+        pull_back = mx.grad(lambda x, ids: token_logprobs(x, ids, stream=stream).sum())
+        return [pull_back(logits, x) for x in tokens]
 
     calls: dict[str, Callable[[], Any]] = {
-        "token_stats": lambda: [stats(), token_stats(logits, token_ids=ids, stream=stream)],
-        "sample_tokens": lambda: sample_tokens(logits, key=key, stream=stream),
+        "token_stats": lambda: [token_stats(logits, token_ids=x, stream=stream) for x in tokens],
+        "sample_tokens": lambda: [
+            *(sample_tokens(logits, top=top, key=key, stream=stream) for top in (0, 1)),
+            matches(),
+        ],
         "top_tokens": lambda: top_tokens(logits, 1, stream=stream),
-        "token_logprobs": lambda: token_logprobs(logits, ids, stream=stream),
+        "token_logprobs": lambda: [token_logprobs(logits, x, stream=stream) for x in tokens],
         "head_logprobs": gradient,
         "token_probabilities": lambda: [
             token_probabilities(logits, dtype=output, stream=stream)
@@ -73,10 +96,7 @@ def warm_up(
         ],
         "top_two_margin": lambda: top_two_margin(logits, stream=stream),
         "expected_embedding": embeddings,
-        "verify_drafts": lambda: [
-            verify_drafts(logits, ids[:, :1], logits[:, :1], method=x, key=key, stream=stream)
-            for x in ("token", "block")
-        ],
+        "verify_drafts": lambda: [verified(), matches()],
         "commit_step": lambda: commit_step(
             stats(), CommitState.initial(1, 2), CommitPolicy(), stream=stream
         ),
