@@ -7,6 +7,7 @@ from mlx_commit.integrations.patching.hook import Hook
 from mlx_commit.integrations.patching.lm import sampling as lm_sampling
 from mlx_commit.integrations.patching.lm import speculation as lm_speculation
 from mlx_commit.integrations.patching.lm import top_logprobs as lm_top_logprobs
+from mlx_commit.integrations.patching.lm import training as lm_training
 from mlx_commit.integrations.patching.vlm import (
     diffusion_gemma,
     masked_diffusion,
@@ -33,8 +34,14 @@ class Part(NamedTuple):
 PARTS = {
     "mlx_lm": Part(
         "mlx_lm",
-        "sampling",
-        (*lm_sampling.HOOKS, *lm_speculation.HOOKS, *lm_top_logprobs.HOOKS, ranks.LM_HOOK),
+        "sampling and training",
+        (
+            *lm_sampling.HOOKS,
+            *lm_speculation.HOOKS,
+            *lm_top_logprobs.HOOKS,
+            *lm_training.HOOKS,
+            ranks.LM_HOOK,
+        ),
     ),
     "mlx_vlm.sampling": Part(
         "mlx_vlm",
