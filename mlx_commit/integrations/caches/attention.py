@@ -81,10 +81,13 @@ class Window(Mark):
     def _stepwise_mask(self, width: int, window_size: int | None = None, **options: Any) -> Any:
         """Show each token what the cache would hold for it in a pass of its own.
 
-        The cache's own mask for a wide pass hides the first `keep` tokens, and lets a model ask
-        for more than `max_size`.
+        The cache's own mask for a wide pass hides the first `keep` tokens, lets a model ask for
+        more than `max_size`, and misplaces the padding of a batch that has wrapped round.
         """
         layer, size = self.layer, self.layer.max_size
+        if width > 1 and getattr(layer, "rotated", False):
+            layer = copy.copy(layer)
+            layer._idx = size  # where the pass will find it, once it has put the window in order
         window, first = min(window_size or size, size), getattr(layer, "keep", 0)
         if not first or width == 1 or window < size or layer.offset + width <= size:
             return type(layer).make_mask(layer, width, window_size=window, **options)
@@ -145,7 +148,7 @@ def _aligned(
     width = max(lengths)
     keys, values = moved = [copy.copy(part) for part in entries]
     for row, (end, length) in enumerate(zip(ends, lengths, strict=True)):
-        if length and end != width:
+        if length > 0 and end != width:
             for source, target in zip(entries, moved, strict=True):
                 target[row, :, width - length : width] = source[row, :, end - length : end]
     return keys, values, mx.array([width - length for length in lengths])

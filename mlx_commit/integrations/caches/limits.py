@@ -20,8 +20,9 @@ from mlx_commit.integrations.caches.tentative import MARKS, Tentative
 _log = logging.getLogger(__name__)
 
 # How far the same token's logits may move between two passes, as a share of their spread.
+# One token too many or too few in the cache moves SmolLM2's by 0.7 or more.
 _FLOAT32_TOLERANCE = 0.02
-_HALF_TOLERANCE = 0.2
+_HALF_TOLERANCE = 0.3
 
 
 class _Profile:

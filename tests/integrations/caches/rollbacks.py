@@ -1,4 +1,4 @@
-"""Random rounds of guessing and taking back, against each row read alone and token by token."""
+"""Random rounds of guessing and taking back, against each row read alone."""
 
 import random
 
@@ -50,18 +50,28 @@ def assert_close(actual, expected):
 class Rows:
     """Texts in one cache, with the logits that each of their tokens must get."""
 
-    def __init__(self, model, prompt_lengths, length, *, batched=True):
-        self.model, self.places = model, list(prompt_lengths)
-        self.texts = [text(length, seed) for seed in range(len(self.places))]
-        prompts = [ids[:place] for ids, place in zip(self.texts, self.places, strict=True)]
-        self.expected = [self._stepwise(*pair) for pair in zip(self.texts, prompts, strict=True)]
-        caches = [prefilled(model, prompt) for prompt in prompts]
-        self.cache = merged(caches) if batched else caches[0]
+    def __init__(self, model, prompt_lengths, length, *, batched=True, stepwise=True):
+        self.model, self._starts, self._batched = model, prompt_lengths, batched
+        self.texts = [text(length, seed) for seed in range(len(prompt_lengths))]
+        self.expected = [
+            self._stepwise(ids, start) if stepwise else self._at_once(ids)
+            for ids, start in zip(self.texts, prompt_lengths, strict=True)
+        ]
+        self.restart()
 
-    def _stepwise(self, token_ids, prompt):
-        cache = prefilled(self.model, prompt)
-        steps = [self.model(mx.array([[x]]), cache=cache)[0] for x in token_ids[len(prompt) :]]
-        return mx.pad(mx.concatenate(steps), [(len(prompt), 0), (0, 0)])
+    def restart(self):
+        self.places = list(self._starts)
+        prompts = [ids[:place] for ids, place in zip(self.texts, self.places, strict=True)]
+        caches = [prefilled(self.model, prompt) for prompt in prompts]
+        self.cache = merged(caches) if self._batched else caches[0]
+
+    def _at_once(self, token_ids):
+        return self.model(mx.array([token_ids]), cache=make_prompt_cache(self.model))[0]
+
+    def _stepwise(self, token_ids, start):
+        cache = prefilled(self.model, token_ids[:start])
+        steps = [self.model(mx.array([[x]]), cache=cache)[0] for x in token_ids[start:]]
+        return mx.pad(mx.concatenate(steps), [(start, 0), (0, 0)])
 
     def guess(self, widths, counts):
         """Passes of these widths, in which each row is right for its count of tokens."""
