@@ -20,7 +20,7 @@ from mlx.nn.layers.base import Module
 from mlx_commit.backends.streams import StreamOrDevice
 from mlx_commit.ops.arguments import all_integers, describe
 from mlx_commit.ops.head import head_logprobs
-from mlx_commit.ops.head_arrays import draws_undone, pure_head, replicate, slots_of
+from mlx_commit.ops.head_arrays import draws_undone, pure_head, replicate, slots_of, traced
 from mlx_commit.ops.logprobs import token_logprobs
 from mlx_commit.ops.options import Options, lists_options
 
@@ -30,6 +30,8 @@ _Interceptor: TypeAlias = Callable[[Callable[[], Any]], Any]
 _PROBE_SHAPE = 3, 4
 # Each try builds the model's graph twice, and a head has only a few modules.
 _MOST_TRIES = 8
+# A token that no layer holds, so that `pure_head` refuses logits that read the inputs.
+_BLANK = mx.array(0)
 
 
 @lists_options
@@ -85,8 +87,10 @@ def find_ending(model: Module) -> Ending | None:
     known = _findings[id(model)]
     layout = tuple((type(x), getattr(x, "training", None)) for x in replicate(model))
     if layout not in known.endings:
+        # Under a gradient, a shapeless compiled function would keep the shape of this probe.
+        probe = mx.random.randint(1, 8, _PROBE_SHAPE, key=mx.random.key(0))
         with draws_undone():
-            known.endings[layout] = _search(model)
+            known.endings[layout] = traced(partial(_search, model), probe)
     if known.endings[layout] is None and not known.warned:
         known.warned = True
         warnings.warn(
@@ -123,13 +127,12 @@ class _Head(Module):
         super().__init__()  # type: ignore[no-untyped-call]
         copies = replicate(model)
         self.model, self.body = copies[0], copies[body]
-        # An array that the layer does not hold, so `pure_head` refuses logits that read the inputs.
-        self.blank_inputs = partial(mx.broadcast_to, mx.array(0))
 
     def __call__(self, states: mx.array) -> mx.array:
-        # MLX is lazy, so whatever comes before the body's output is never computed.
+        # Traced if the states are. MLX is lazy, so what the model makes of them is never computed.
+        inputs = mx.where(states[..., 0], _BLANK, _BLANK)
         with draws_undone():
-            return self.logits(self.blank_inputs(states.shape[:2]), states)
+            return self.logits(inputs, states)
 
     def logits(self, inputs: mx.array, states: mx.array) -> mx.array:
         # A new array, since the model may change it in place.
@@ -143,11 +146,10 @@ class _Head(Module):
         return states
 
 
-def _search(model: Module) -> Ending | None:
+def _search(model: Module, inputs: mx.array) -> Ending | None:
     """Try the modules that give a vector for each position, from the last one to finish."""
     copies = replicate(model)
     modules = {i: x for i, x in enumerate(copies) if i and isinstance(x, Module) and callable(x)}
-    inputs = mx.random.randint(1, 8, _PROBE_SHAPE, key=mx.random.key(0))
     try:
         logits, outputs = _outputs(copies[0], inputs, modules)
         vocab = logits.shape[-1]
@@ -178,7 +180,10 @@ def _is_head(head: _Head, inputs: mx.array, like: mx.array, vocab: int) -> bool:
         head, *_ = copies = replicate(head)
         for owner, key in slots_of(copies):
             owner[key] = _made_up(owner[key])
-    states = mx.random.normal(like.shape, like.dtype, key=mx.random.key(1))
+    # Made from the inputs, so that they are traced too.
+    states = (mx.random.normal(like.shape, key=mx.random.key(1)) + inputs[..., None] / 8).astype(
+        like.dtype
+    )
     middle = slice(1, 2), slice(1, 3)
     expected = head.logits(inputs, states)[middle].astype(mx.float32)
     size: Any = mx.where(mx.isinf(expected), 0, mx.abs(expected)).max().item()

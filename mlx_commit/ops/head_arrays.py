@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
@@ -26,6 +26,7 @@ Arrays: TypeAlias = Sequence[mx.array]
 Project: TypeAlias = Callable[[mx.array], mx.array]
 # A module, dict or list, and the key of an array in it.
 Slot: TypeAlias = tuple[Any, Any]
+T = TypeVar("T")
 
 
 class PureHead(NamedTuple):
@@ -97,6 +98,21 @@ def draws_undone() -> Iterator[None]:
             state[0][:] = key
 
 
+def traced(function: Callable[..., T], *arrays: mx.array) -> T:
+    """``function(*arrays)``, in which a compiled function of those arrays runs as it is written.
+
+    So that function neither shares its constants between calls nor remembers these shapes.
+    """
+    results = []
+
+    def run(*tracers: mx.array) -> Arrays:
+        results.append(function(*tracers))
+        return tracers
+
+    mx.vjp(run, list(arrays), list(arrays))
+    return results[0]
+
+
 def _items(owner: Any) -> list[tuple[Any, Any]]:
     return list(dict.items(owner) if isinstance(owner, dict) else enumerate(owner))
 
@@ -128,15 +144,12 @@ def _slots_read(project: Project, samples: Arrays, slots: list[Slot]) -> list[Sl
     weights = {f"w{i}": mx.stop_gradient(owner[key]) for i, (owner, key) in enumerate(slots)}
     places = [f"x{i}" for i in range(len(samples))]
 
-    def export(*states: mx.array) -> Arrays:
+    def export(*states: mx.array) -> None:
         with _filled(slots, list(weights.values())), draws_undone():
             both = {y: mx.stack([project(x).sum() for x in states]) for y in ("first", "second")}
         mx.export_to_dot(graph, **both, **weights, **dict(zip(places, states, strict=True)))
-        return states
 
-    # Within a transform, a compiled function runs afresh instead of sharing its constants.
-    blanks = [mx.zeros_like(x) for x in samples]
-    mx.vjp(export, blanks, blanks)
+    traced(export, *map(mx.zeros_like, samples))
     parents = defaultdict(list)
     for parent, child in re.findall(r'^"?(\w+)"? -> "?(\w+)"?$', graph.getvalue(), re.MULTILINE):
         if child not in weights and child not in places:

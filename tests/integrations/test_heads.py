@@ -133,6 +133,15 @@ def test_first_use_under_compile_with_checkpoints():
     assert_trains_alike(model, lambda step: mx.compile(step, state, state))
 
 
+def test_the_search_leaves_no_shape_in_a_compiled_function():
+    """First traced under a gradient, ``nn.gelu_approx`` keeps the shape that it saw."""
+    in_body, in_head = (mx.compile(lambda x: nn.gelu_approx(x), shapeless=True) for _ in range(2))
+    model, ids = Toy(lambda logits, _: in_head(logits)).freeze(), INPUTS[:1, :3]
+    model.body = nn.Sequential(model.body, in_body)
+    found, _ = mx.value_and_grad(lambda x: x * model_logprobs(model, ids, ids).sum())(mx.array(1.0))
+    assert_same(found, whole(model, ids, ids).sum(), 1e-5)
+
+
 NO_HEADS = {
     "reads the inputs": lambda x, inputs: x + (inputs[..., None] == mx.arange(VOCAB)),
     "mixes positions": lambda x, _: mx.cumsum(x, axis=1),
