@@ -8,6 +8,7 @@ import argparse
 import importlib
 import sys
 import warnings
+from collections.abc import Callable
 from importlib import metadata
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,11 @@ from mlx_commit.cli.terminal import note
 if TYPE_CHECKING:
     from mlx_commit.integrations.patching import Patch
 
-_HOSTS = "mlx_lm", "mlx_vlm"
+# The commands that call something that we replace.
+_HELPED = {
+    "mlx_lm": ("benchmark", "chat", "evaluate", "generate", "lora", "perplexity", "server"),
+    "mlx_vlm": ("chat", "chat_ui", "generate", "server", "train"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,30 +47,42 @@ def run(args: argparse.Namespace) -> int:
     if args.self_conditioning != "exact" and host != "mlx_vlm":
         raise ValueError("--self-conditioning is for DiffusionGemma, which mlx_vlm runs.")
     main = command.load()
+    if command.name.partition(".")[2] not in _HELPED[host]:
+        helped = ", ".join(_HELPED[host])
+        note(f"mlx-commit: cannot help {command.name}, which runs unpatched. We help: {helped}.")
+        return _start(main, command.name, arguments)
     with warnings.catch_warnings(record=True) as caught:
         applied = mlx_commit.patch(host, self_conditioning=args.self_conditioning, strict=False)
     for warning in caught:
         note(f"mlx-commit: warning: {warning.message}")
     note(f"mlx-commit: {_summary(host, applied, args.self_conditioning)}")
+    if command.name == "mlx_vlm.train":
+        note("mlx-commit: cannot help the losses of mlx_vlm.train, only its sampling of rollouts.")
 
-    own_arguments, sys.argv = sys.argv, [command.name, *arguments]
     try:
         with applied:
             if command.name.endswith(".server") and {"-h", "--help"}.isdisjoint(arguments):
                 _warm_up(applied, args.self_conditioning)
-            status = main()
+            return _start(main, command.name, arguments)
     finally:
-        sys.argv = own_arguments
         # `--help` and a usage error have nothing to report.
         if applied.served or applied.declined or not isinstance(sys.exception(), SystemExit):
             note(f"mlx-commit: {_counts(applied)}")
+
+
+def _start(main: Callable[[], object], name: str, arguments: list[str]) -> int:
+    own_arguments, sys.argv = sys.argv, [name, *arguments]
+    try:
+        status = main()
+    finally:
+        sys.argv = own_arguments
     return status if isinstance(status, int) else 0
 
 
 def _command(name: str, arguments: list[str]) -> tuple[metadata.EntryPoint, list[str]]:
     """One of a host's console scripts, and the arguments that are left for it."""
     host = name.partition(".")[0]
-    if host not in _HOSTS:
+    if host not in _HELPED:
         raise ValueError(
             f"{name!r} is not a command of mlx-lm or mlx-vlm, such as mlx_lm.server. In a program "
             "of your own, call mlx_commit.patch()."

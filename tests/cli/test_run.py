@@ -67,6 +67,18 @@ def test_a_changed_model_does_not_stop_the_command(capsys, monkeypatch):
     assert outcome.status == 0
 
 
+@pytest.mark.parametrize("command", [("mlx_lm.fuse",), ("mlx_lm", "convert"), ("mlx_vlm.convert",)])
+def test_a_command_that_we_cannot_help_is_told_so_and_still_runs(capsys, command):
+    outcome = run(capsys, "run", *command, "--help")
+    (line,) = outcome.err.splitlines()
+    assert line.startswith(f"mlx-commit: cannot help {'.'.join(command)}, which runs unpatched")
+    assert (outcome.status, "usage:" in outcome.out) == (0, True)
+
+
+def test_lora_is_helped(capsys):
+    assert "patched mlx-lm" in run(capsys, "run", "mlx_lm.lora", "--help").err
+
+
 def test_without_a_fused_backend_it_claims_nothing(capsys):
     with use_backend("fallback"):
         assert "runs its own code" in run(capsys, "run", "mlx_lm.server", "--help").err
