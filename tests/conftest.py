@@ -7,6 +7,25 @@ from tests.conformance import backends
 from tests.fusion import precompile_mlx_header
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--like-a-mac",
+        action="store_true",
+        help="make the Metal simulator the default backend, and leave models in bfloat16",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _machine(request):
+    if not request.config.getoption("--like-a-mac"):
+        yield
+        return
+    from tests.like_a_mac import like_a_mac  # It needs the `models` extra.
+
+    with like_a_mac():
+        yield
+
+
 def pytest_sessionstart():
     precompile_mlx_header()
 

@@ -1,8 +1,16 @@
 """A Mac, as nearly as Linux can be one: Metal serves every op, and models stay in bfloat16."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_commit.backends.choice import BACKENDS
+from mlx_commit.integrations import whisper
+from mlx_commit.integrations.hub import loading
+from tests.gpu.simulated import simulated_backend
+from tests.metal_sim import Simulator, require_simulator
 
 
 def half_precision_experts():
@@ -14,3 +22,31 @@ def half_precision_experts():
         return wide.astype(mx.result_type(a, b))
 
     return mock.patch.object(mx, "gather_mm", widened)
+
+
+def _widened(layer, method):
+    """Sum in float32 and round once, as a GPU does. MLX's own 16-bit product takes minutes here."""
+    own = getattr(layer, method)
+
+    def call(self, x):
+        if x.dtype == mx.float32:
+            return own(self, x)
+        return own(self, x.astype(mx.float32)).astype(mx.result_type(x, self.weight))
+
+    return mock.patch.object(layer, method, call)
+
+
+@contextmanager
+def like_a_mac():
+    """The simulator is the automatic choice in every thread, though in no other process."""
+    require_simulator()
+    metal = simulated_backend(Simulator(("fast",), linted=False).metal_kernel, checks=False)
+    with (
+        mock.patch.dict(BACKENDS, metal=metal),
+        mock.patch.object(loading, "on_cpu", return_value=False),
+        mock.patch.object(whisper, "on_cpu", return_value=False),
+        half_precision_experts(),
+        _widened(nn.Linear, "__call__"),
+        _widened(nn.Embedding, "as_linear"),
+    ):
+        yield
