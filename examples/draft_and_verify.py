@@ -1,4 +1,7 @@
-"""Count the passes that prompt-lookup drafts save on SmolLM2. The text stays the same."""
+"""Count the passes that prompt-lookup drafts save on SmolLM2.
+
+In float32, as on a CPU, the text stays the same. In bfloat16 a near tie can fall the other way.
+"""
 
 import sys
 

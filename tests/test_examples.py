@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_commit.integrations.hub import loading
 from tests.integrations.saved_models import MODERNBERT, SMOLLMS, save_llama
 from tests.requirements import require_model
 
@@ -23,7 +24,9 @@ def test_own_model(capsys):
 
 
 @pytest.mark.models
-def test_drafts_halve_the_passes_of_copying_and_editing(capsys):
+def test_drafts_halve_the_passes_of_copying_and_editing(capsys, monkeypatch):
+    # In float32 on any device: in bfloat16, the width of a pass can decide a near tie.
+    monkeypatch.setattr(loading, "on_cpu", lambda: True)
     lines = output_of("draft_and_verify.py", capsys, require_model(*SMOLLMS))
     rows = [line.split() for line in lines[1::2]]
     assert {same for *_, same in rows} == {"True"}

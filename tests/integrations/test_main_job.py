@@ -1,11 +1,14 @@
-"""ModernBERT fills a text on the GPU kernels, and decides as the policy that we replace does."""
+"""Real models on the GPU kernels: ModernBERT's fill, and SmolLM2 under patched mlx-lm."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm import sample_utils
+from mlx_lm.generate import generate_step
 from scipy.special import entr, softmax
 
-from mlx_commit import CommitPolicy
-from tests.integrations.saved_models import modernbert
+from mlx_commit import CommitPolicy, patch
+from tests.integrations.saved_models import modernbert, smollm
 from tests.oracle import policy as oracle
 
 STORY = """Every morning the old fisherman walked down to the harbour and looked at the sky. If
@@ -55,3 +58,27 @@ def test_a_fill_on_the_gpu_kernels(backend, text, holes):
     assert steps == [wanted_tokens(logits, lm.special_ids) for logits in passes]
     assert sum(map(len, steps)) == holes
     assert backend.launches.count("commit_step") == len(steps)
+
+
+@pytest.mark.models
+@pytest.mark.only_on("simulated", "gpu")
+@pytest.mark.modes("sanitize")
+def test_sampled_tokens_under_patched_mlx_lm(backend):
+    lm, count = smollm(), 4
+    prompt = mx.array(lm.encode("My favourite thing in the world is", chat=False))
+    # A CPU runs the model in float32. The kernels get the type that they would on a Mac.
+    options = {"max_tokens": count, "logits_processors": [lambda _, x: x.astype(mx.bfloat16)]}
+    mx.random.seed(0)
+    with patch("mlx_lm") as applied:
+        backend.launches.clear()
+        # So hot that a token which the filter had let slip would be drawn.
+        sampler = sample_utils.make_sampler(5.0, top_p=0.6)
+        steps = list(generate_step(prompt, lm.module, sampler=sampler, **options))
+    assert applied.served.total() >= count and not applied.declined
+    assert {"find_cutoff", "token_stats"} <= set(backend.launches)
+
+    masses_above = []
+    for token, logprobs in steps:
+        p = softmax(np.array(logprobs.astype(mx.float32), np.float64))
+        masses_above.append(p[p > p[token]].sum())
+    assert len(steps) == count and 0 < max(masses_above) < 0.6
