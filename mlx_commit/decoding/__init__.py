@@ -1,6 +1,7 @@
 """Decoding loops that drive a model with the fused ops. They need nothing but MLX."""
 
-from mlx_commit.decoding.drafts.drafters import ModelDrafter, PromptLookup
+from mlx_commit.decoding.drafts.lookup import PromptLookup
+from mlx_commit.decoding.drafts.model import ModelDrafter
 from mlx_commit.decoding.loops.adapters import (
     decode_causal_canvas,
     decode_masks,

@@ -1,5 +1,6 @@
 """A row's own copy of its grammar."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,21 @@ class Parser:
             masks.append(parser.mask if goes_on else b"")
             seen.append(token)
         return masks[: len(drafts) + 1]
+
+    def forced(self, most: int, after: Sequence[int] = ()) -> list[int]:
+        """The tokens that must follow `after`, since each is the only one allowed."""
+        token_ids = list(after)
+        while len(token_ids) < len(after) + most:
+            mask = self.masks_after(token_ids)[-1].rstrip(b"\0")
+            if len(mask.lstrip(b"\0")) != 1 or mask[-1].bit_count() != 1:
+                break
+            token_ids.append(8 * len(mask) - 9 + mask[-1].bit_length())
+        return token_ids[len(after) :]
+
+    def allowed_length(self, drafts: Sequence[int]) -> int:
+        """How many of the drafts may come, one after another."""
+        pairs = zip(self.masks_after(drafts), drafts, strict=False)
+        return sum(1 for _ in itertools.takewhile(lambda pair: allows(*pair), pairs))
 
     def _advance(self, token: int | None) -> None:
         grammar = self._grammar

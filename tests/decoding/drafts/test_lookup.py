@@ -14,13 +14,13 @@ SOURCE = tuple(range(100, 160))
         ((), ()),
         ((1,), ()),
         ((1, 2, 3), ()),
-        ((1, 2, 3, 4, 5, 1), (2, 3)),
-        ((1, 2, 3, 4, 5, 6, 7, 8, 2, 9, 1, 2), (3, 4, 5, 6, 7)),  # the best, up to max_tokens
-        ((1, 2, 6, 7, 1, 3, 4, 5, 1), (3, 4)),  # the latest
+        ((1, 2, 3, 4, 5, 1), (2, 3, 4)),
+        ((1, 2, 3, 4, 5, 6, 7, 8, 2, 9, 1, 2), (3, 4, 5, 6)),  # the best, up to max_tokens
+        ((1, 2, 6, 7, 1, 3, 4, 5, 1), (3, 4, 5)),  # the latest
     ],
 )
 def test_the_draft_follows_the_best_match(token_ids, draft):
-    assert PromptLookup(max_tokens=5)(token_ids) == draft
+    assert PromptLookup(max_tokens=4)(token_ids) == draft
 
 
 @pytest.mark.parametrize(
@@ -35,14 +35,16 @@ def test_guesses_resume_after_an_edit(edited, resumes_at):
 
 def test_a_common_token_does_not_hide_a_distant_source():
     filler = [token for other in range(200, 900) for token in (1, other)]
-    assert PromptLookup()((5, 6, 1, *SOURCE, *filler, 5, 6, 1))[:10] == SOURCE[:10]
+    assert PromptLookup()((5, 6, 1, *SOURCE, *filler, 5, 6, 1))[:5] == SOURCE[:5]
 
 
 def test_a_replaced_token_costs_one_pass():
     def passes(answer):
         prompt = tuple(range(12))
         model, stopping = reciting(prompt + answer), Stopping(len(answer))
-        decoding = decode_tokens(model, prompt, stopping, drafter=PromptLookup())
+        decoding = decode_tokens(
+            model, prompt, stopping, drafter=PromptLookup(), pass_cost=lambda _: 1
+        )
         assert decoding.finish().result.token_ids == list(answer)
         return decoding.result.forward_passes
 

@@ -68,7 +68,14 @@ def test_drafts_change_the_passes_and_never_the_tokens(sampling):
         model = markov(seed, order=1 + seed % 2)
         prompt, stopping = (1, 2, 3, 1, 2), Stopping(10 + 2 * seed, (0,) if seed % 3 else ())
         plain = run(model, prompt, stopping, sampling=sampling)
-        drafted = run(model, prompt, stopping, sampling=sampling, drafter=PromptLookup())
+        drafted = run(
+            model,
+            prompt,
+            stopping,
+            sampling=sampling,
+            drafter=PromptLookup(),
+            pass_cost=lambda _: 1,
+        )
         assert (drafted.token_ids, drafted.stop_reason) == (plain.token_ids, plain.stop_reason)
         saved += plain.forward_passes - drafted.forward_passes
         rejected += sum(len(step.proposal) - step.length for step in drafted.steps)
