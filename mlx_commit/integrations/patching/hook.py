@@ -44,6 +44,7 @@ class Hook:
         optional: A host that fails this hook's checks is patched without it.
         gain: What the user then loses, in the words of the warning.
         counted: False if the replacement only prepares for other hooks.
+        needs_kernels: False if it is worth having under pure MLX too.
     """
 
     path: str
@@ -57,6 +58,7 @@ class Hook:
     optional: bool = False
     gain: str = "some speed"
     counted: bool = True
+    needs_kernels: bool = True
 
     @property
     def name(self) -> str:

@@ -27,7 +27,7 @@ class _Swap:
         # A reference that someone took meanwhile goes back to the host's code with the rest.
         if self.hook.path not in _swaps or payoff.on_trial.get() is not None:
             return NotImplemented
-        result = call() if payoff.is_fused() else payoff.NO_BACKEND
+        result = call() if not self.hook.needs_kernels or payoff.is_fused() else payoff.NO_BACKEND
         if self.hook.counted and result is not NotImplemented:
             count(self.hook.path, result if isinstance(result, Declined) else None)
         return result
