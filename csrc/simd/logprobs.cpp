@@ -154,7 +154,12 @@ void sample(const SampleTokensCall& call, int64_t position) {
   const Softmax& reported = id < 0 ? drawn : shown;
   *call.sampled_ids.at<int32_t>(position) = id;
   *call.sampled_logprobs.at<float>(position) = Logprobs(reported).of(reported.logits.at(id));
-  list_leaders(call, position, reported, tiles.highs, -1);
+  if (settings.count) {
+    list_leaders(call, position, reported, tiles.highs, -1);
+  } else {  // The lists are one entry long, and mean nothing.
+    *call.ids.at<int32_t>(position) = -1;
+    *call.logprobs.at<float>(position) = *call.leading_logits.at<float>(position) = kNan;
+  }
 }
 
 // The mass of every token but the best, whose own weight would round a small one away.
