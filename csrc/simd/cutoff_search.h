@@ -4,6 +4,7 @@
 // it are read again. Otherwise a thinned sample says roughly where the cutoff is, one pass collects
 // the logits near there, and the exact cutoff is selected among those. If it proves to lie
 // elsewhere, the band is widened and the pass repeated, so the sample decides only the speed.
+// Flat logits have no head that a sample could miss, so their band is placed before the first pass.
 #pragma once
 
 #include "quickselect.h"
@@ -40,6 +41,9 @@ class CutoffSearch {
   }
 
   float top_p(float share) {
+    if (const float cutoff = looks_flat() ? top_p_at_once(share) : kNan; !is_nan(cutoff)) {
+      return cutoff;
+    }
     softmax_.scan(highs_);
     if (!softmax_.is_usable()) {
       return -kInfinity;
@@ -58,7 +62,14 @@ class CutoffSearch {
  private:
   static constexpr int kMaxSample = 2048;
   static constexpr int kMinThinning = 15;
+  static constexpr int kNeighbours = 8;  // that are sampled together, since they share a cache line
   static constexpr double kWidening = 6;
+  // Flat logits span at most this much in their first tile, and exceed the sample by at most this.
+  static constexpr double kWidestFlatNats = 10, kMostUnseenNats = 4;
+
+  struct Guess {
+    double rank = 0, slack = 4;  // in the sample
+  };
 
   struct Band {
     List list;
@@ -86,21 +97,25 @@ class CutoffSearch {
     }
   }
 
+  // Where the cutoff lies in the sample, if this much of the sample's mass is below it.
+  template <typename Weight>
+  Guess guess_rank(const List& sample, double tail, Weight weight) const {
+    if (!sample.size) {
+      return {};
+    }
+    const float cutoff =
+        highest_reaching(sample, measure_all(sample, weight) - tail, weight, work_);
+    // The tail counts as this many tokens of the cutoff's weight, and varies by the root of it.
+    const double tokens = tail / max(weight(splat(cutoff))[0], FLT_MIN);
+    return {measure_around(sample, cutoff, kByCount).above + 1,
+            Guess().slack + 1.5 * __builtin_sqrt(min<double>(tokens, sample.size))};
+  }
+
   template <typename Weight>
   float search_by_sample(double target, Weight weight) {
     // The head is too few tokens for a sample to see, so place the cutoff by the tail's mass.
     const List sample = take_sample();
-    const double sampled_tail = (softmax_.mass - target) / thinning_;
-    double rank = 0, slack = 4;
-    if (sample.size) {
-      const float guess =
-          highest_reaching(sample, measure_all(sample, weight) - sampled_tail, weight, work_);
-      rank = measure_around(sample, guess, kByCount).above + 1;
-      // The tail counts as this many tokens of the guess's weight, and varies by the root of it.
-      const double tokens = sampled_tail / max(softmax_.weigher.weight(guess), FLT_MIN);
-      slack += 1.5 * __builtin_sqrt(min<double>(tokens, sample.size));
-    }
-
+    auto [rank, slack] = guess_rank(sample, (softmax_.mass - target) / thinning_, weight);
     for (;; slack *= kWidening) {
       const float floor = at_rank(sample, rank + slack);
       const Band band =
@@ -112,6 +127,61 @@ class CutoffSearch {
     }
   }
 
+  bool looks_flat() const {
+    const Range range = softmax_.logits.visit(
+        0, [](const auto* values, int length) { return range_of(values, length); });
+    return thinning_ > kMinThinning && !softmax_.weigher.is_capped() &&
+           (range.high - range.low) * softmax_.weigher.nats_per_level() < kWidestFlatNats;
+  }
+
+  // Finds the total and collects the band in one pass. If the sample has misled it, it gives NaN
+  // and leaves the softmax as it was.
+  float top_p_at_once(float share) {
+    const List sample = take_sample();
+    const float sampled_peak = at_rank(sample, 1);
+    if (__builtin_fabsf(sampled_peak) >= FLT_MAX) {
+      return kNan;
+    }
+    Weigher weigher = softmax_.weigher;
+    weigher.set_peak(sampled_peak);
+    const double highest = sampled_peak + kMostUnseenNats / weigher.nats_per_level();
+
+    return weigher.with_function([&](auto weigh) {
+      const auto weight = [=](Floats x) { return weigh(x).weight; };
+      const Guess guess = guess_rank(sample, (1 - share) * measure_all(sample, weight), weight);
+      const double slack = 1.5 * guess.slack;  // since the total is a guess too
+      const float floor = at_rank(sample, guess.rank + slack);
+      const float ceiling = min(at_rank(sample, guess.rank - slack), sampled_peak);
+
+      float *end = collected_, peak = sampled_peak;
+      double missing = 0;
+      const auto add = [&](const auto* values, int length) {
+        const Range range = range_of(values, length);
+        if (is_nan(range.low) || !(range.high <= highest)) {
+          return false;
+        }
+        peak = max(peak, range.high);
+        end = append_between(values, length, floor, ceiling, end);
+        const SplitMass mass = weigher.split(values, length, range, ceiling);
+        missing += share * mass.all - mass.above;
+        return true;
+      };
+      for (int tile = 0; tile < softmax_.logits.tiles(); ++tile) {
+        if (!softmax_.logits.visit(tile, add)) {
+          return kNan;
+        }
+      }
+      // A search that ends on the floor may have run out of logits.
+      const float cutoff =
+          missing > 0 ? highest_reaching({collected_, end}, missing, weight, work_) : floor;
+      if (cutoff == floor) {
+        return kNan;
+      }
+      softmax_.weigher.set_peak(softmax_.peak = peak);
+      return cutoff;
+    });
+  }
+
   // The list lasts until something is collected.
   List tile_highs() const {
     return List(highs_, highs_ + softmax_.logits.tiles())
@@ -119,10 +189,7 @@ class CutoffSearch {
   }
 
   List take_sample() {
-    float* end = sample_;
-    for (int64_t id = thinning_ / 2; id < softmax_.logits.vocab(); id += thinning_) {
-      *end++ = softmax_.logits.at(id);
-    }
+    float* end = softmax_.logits.sample(thinning_ * kNeighbours, kNeighbours, sample_);
     return List(sample_, end).filter([](Floats x) { return x > -kInfinity; }, sample_);
   }
 

@@ -58,8 +58,8 @@ class TokenEdits {
     int64_t previous = -1;
     const int64_t entry = entry_from(first);
     const float* adjustment = adjustments_ + entry * kAdjustment;
-    for (const int32_t *listed = adjusted_ids_ + entry, *end = adjusted_ids_ + adjusted_count_;
-         listed < end && *listed < first + length; ++listed, adjustment += kAdjustment) {
+    const int32_t *listed = adjusted_ids_ + entry, *end = adjusted_ids_ + adjusted_count_;
+    for (; listed < end && *listed < first + length; ++listed, adjustment += kAdjustment) {
       const int64_t id = *listed;
       const float bias = adjustment[0], penalty = adjustment[1], deduction = adjustment[2];
       if (id != previous) {
@@ -72,6 +72,7 @@ class TokenEdits {
       }
       previous = id;
     }
+    last_entry_ = listed - adjusted_ids_;
   }
 
   float edited(int64_t id, float logit) const {
@@ -87,12 +88,16 @@ class TokenEdits {
  private:
   // The first entry of the table whose id is at least this one.
   int64_t entry_from(int64_t id) const {
+    if ((last_entry_ == 0 || adjusted_ids_[last_entry_ - 1] < id) &&
+        (last_entry_ == adjusted_count_ || adjusted_ids_[last_entry_] >= id)) {
+      return last_entry_;
+    }
     // Without branches, which scattered ids would make unpredictable.
     int64_t low = 0, count = adjusted_count_;
     for (; count > 1; count -= count / 2) {
       low += adjusted_ids_[low + count / 2 - 1] < id ? count / 2 : 0;
     }
-    return low + (count && adjusted_ids_[low] < id);
+    return last_entry_ = low + (count && adjusted_ids_[low] < id);
   }
 
   const uint32_t* allowed_ = nullptr;
@@ -101,6 +106,8 @@ class TokenEdits {
   const int32_t* adjusted_ids_ = nullptr;
   int64_t adjusted_count_ = 0;
   const float* adjustments_ = nullptr;
+  // Tiles are mostly read in order, so a search often ends where the last one did.
+  mutable int64_t last_entry_ = 0;
 };
 
 }  // namespace mlx_commit::MLX_COMMIT_ISA

@@ -46,6 +46,20 @@ class Logits {
     return edits_.edited(id, first_cap_ ? capped(splat(raw(id)))[0] : raw(id));
   }
 
+  // Lists `count` neighbours from the middle of every `step` logits, and returns the list's end.
+  float* sample(int64_t step, int count, float* end) const {
+    constexpr int kStepsAhead = 16;
+    return typed(data_, type_, [&, is_plain = edits_.is_empty()](const auto* data) {
+      for (int64_t first = step / 2; first < vocab_; first += step) {
+        __builtin_prefetch(data + min(first + kStepsAhead * step, vocab_ - 1) * stride_);
+        for (int64_t id = first; id < min(first + count, vocab_); ++id) {
+          *end++ = is_plain ? to_float(data[id * stride_]) : at(id);
+        }
+      }
+      return end;
+    });
+  }
+
   float raw(int64_t id) const {
     return typed(data_, type_, [&](const auto* data) { return to_float(data[id * stride_]); });
   }
@@ -118,18 +132,15 @@ class Logits {
       if (keeps_type && !is_masked) {
         return {values, type_, length};
       }
-      for (int i = 0; i < whole; i += kMaskWord) {
-        prefetch_next_tile<T, kMaskWord>(values + i);
-        T masked[kMaskWord];
-        copy_masked(values + i, is_masked ? kept[i / kMaskWord] : ~0u,
-                    keeps_type ? reinterpret_cast<T*>(buffer) + i : masked);
-        for (int j = 0; !keeps_type && j < kMaskWord; j += kLanes) {
-          store(buffer + i + j, load_floats(masked + j));
-        }
+      alignas(64) T spare[kTile];
+      T* masked = keeps_type ? reinterpret_cast<T*>(buffer) : spare;
+      if (is_masked) {
+        copy_masked(values, whole, kept, masked);
       }
       if (keeps_type) {
         return {buffer, type_, length};
       }
+      copy_as_floats(is_masked ? masked : values, whole, buffer);
       for (int i = whole; i < length; ++i) {
         const bool is_kept = !is_masked || kept[i / kMaskWord] >> i % kMaskWord & 1;
         buffer[i] = is_kept ? to_float(values[i * stride_]) : -kInfinity;
@@ -142,7 +153,7 @@ class Logits {
         store(buffer + i, capped(load_floats(buffer + i)));
       }
       edits_.visit_adjusted(first, length,
-                            [&](int i, auto adjust) { buffer[i] = adjust(buffer[i]); });
+                            [buffer](int i, auto adjust) { buffer[i] = adjust(buffer[i]); });
       return {buffer, Type::kFloat32, padded};
     });
   }

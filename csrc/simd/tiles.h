@@ -57,6 +57,26 @@ ALWAYS_INLINE void copy_masked(const T* values, uint32_t kept, T* copy) {
   }
 }
 
+// The next two take whole blocks. This one masks them as copy_masked does.
+template <typename T>
+ALWAYS_INLINE void copy_masked(const T* values, int length, const uint32_t* kept, T* copy) {
+  for (int i = 0; i < length; i += 32) {
+    prefetch_next_tile<T, 32>(values + i);
+    copy_masked(values + i, *kept++, copy + i);
+  }
+}
+
+template <typename T>
+ALWAYS_INLINE void copy_as_floats(const T* values, int length, float* copy) {
+  for (int i = 0; i < length; i += kBlock) {
+    prefetch_next_tile<T, kBlock>(values + i);
+#pragma GCC unroll 16
+    for (int j = 0; j < kBlock; j += kLanes) {
+      store(copy + i + j, load_floats(values + i + j));
+    }
+  }
+}
+
 // Appends a tile's logits from floor to ceiling, in any order. It may write a vector past the end.
 template <typename T>
 __attribute__((noinline)) float* append_between(const T* values, int length, float floor,

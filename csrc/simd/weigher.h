@@ -21,15 +21,17 @@ struct Sums {
 // How many terms a float32 lane adds up, which bounds its rounding error.
 constexpr int kTermsPerSum = 32;
 
-// Kept out of line, so that the registers are all its own.
-template <typename T, typename Weigh>
-__attribute__((noinline)) Sums sum_weights(const T* values, int length, const Weigh weigh) {
+// Kept out of line, so that the registers are all its own. `tile` is what the values were made
+// from.
+template <typename T, typename Weigh, typename Source>
+__attribute__((noinline)) Sums sum_weights(const T* values, int length, const Weigh weigh,
+                                           const Source* tile) {
   constexpr int kStep = 2 * kLanes;
   Floats mass = {}, moment = {};
   for (int i = 0; i < length;) {
     Floats masses[2] = {}, moments[2] = {};
     for (const int end = min(i + kTermsPerSum * kStep, length); i < end; i += kStep) {
-      prefetch_next_tile(values + i);
+      prefetch_next_tile(tile + i);
       const Pair x = load_unordered(values + i);
       const Weighed a = weigh(x.first), b = weigh(x.second);
       masses[0] += a.weight;
@@ -42,6 +44,15 @@ __attribute__((noinline)) Sums sum_weights(const T* values, int length, const We
   }
   return {reduce_sum(mass), reduce_sum(moment)};
 }
+
+template <typename T, typename Weigh>
+ALWAYS_INLINE Sums sum_weights(const T* values, int length, const Weigh weigh) {
+  return sum_weights(values, length, weigh, values);
+}
+
+struct SplitMass {
+  double all = 0, above = 0;
+};
 
 class Weigher {
  public:
@@ -108,45 +119,53 @@ class Weigher {
   }
 
   // Sums the tokens of a whole tile that a mask keeps and some others, and finds their highest
-  // logit in the same pass. The sums hold only if that proves to be no higher than the peak, and
+  // logit on the way. The sums hold only if that proves to be no higher than the peak, and
   // they are not NaN. Tokens that have no weight are raised to one that adds nothing.
   template <typename T>
   __attribute__((noinline)) Sums sum_masked(const T* values, const uint32_t* kept,
                                             const Picked& others, float& high) const {
     const Floats scale = splat(scale_), peak = splat(peak_), lowest_gap = splat(-widest_gap_);
-    Floats mass = {}, moment = {}, highs[2] = {splat(-kInfinity), splat(-kInfinity)};
-    const auto add = [=](Floats x, Floats& mass, Floats& moment, Floats& high) {
-      high = max(high, x);
-      const Floats gap = max(lowest_gap, x - peak), weight = quick_exp2(gap, scale);
-      mass += weight;
-      moment = fma(weight, gap, moment);
+    // Two short loops overlap their iterations better than one long chain does.
+    alignas(64) float gaps[2 * kTile + 2 * kLanes];
+    Floats highs = splat(-kInfinity);
+    const auto write_gaps = [&](Pair x, float* to) {
+      highs = max(highs, max(x.first, x.second));
+      store(to, max(lowest_gap, x.first - peak));
+      store(to + kLanes, max(lowest_gap, x.second - peak));
     };
-    for (int i = 0; i < kTile;) {
-      Floats masses[2] = {}, moments[2] = {};
-      for (const int end = i + kTermsPerSum * 2 * kLanes; i < end; i += kMaskWord) {
-        prefetch_next_tile<T, kMaskWord>(values + i);
-        T masked[kMaskWord];
-        copy_masked(values + i, *kept++, masked);
+    for (int i = 0; i < kTile; i += kMaskWord) {
+      T masked[kMaskWord];
+      copy_masked(values + i, *kept++, masked);
 #pragma GCC unroll 4
-        for (int j = 0; j < kMaskWord; j += 2 * kLanes) {
-          const Pair x = load_unordered(masked + j);
-          add(x.first, masses[0], moments[0], highs[0]);
-          add(x.second, masses[1], moments[1], highs[1]);
-        }
+      for (int j = 0; j < kMaskWord; j += 2 * kLanes) {
+        write_gaps(load_unordered(masked + j), gaps + i + j);
       }
-      mass += masses[0] + masses[1];
-      moment += moments[0] + moments[1];
     }
-    for (int i = 0; i < others.length;) {
-      Floats masses = {}, moments = {};
-      for (const int end = min(i + kTermsPerSum * kLanes, others.length); i < end; i += kLanes) {
-        add(load_floats(others.values + i), masses, moments, highs[0]);
-      }
-      mass += masses;
-      moment += moments;
+    for (int i = 0; i < others.length; i += 2 * kLanes) {
+      write_gaps(load_unordered(others.values + i), gaps + kTile + i);
     }
-    high = reduce_max(max(highs[0], highs[1]));
-    return {reduce_sum(mass), reduce_sum(moment)};
+    high = reduce_max(highs);
+    const auto weigh = [=](Floats gap) { return Weighed{quick_exp2(gap, scale), gap}; };
+    return high <= peak_ ? sum_weights(gaps, kTile + others.length, weigh, values) : Sums{};
+  }
+
+  // A tile's mass, and the part of it above a bar. Without a softcap, a logit may be somewhat
+  // higher than the peak.
+  template <typename T>
+  SplitMass split(const T* values, int length, Range range, float bar) const {
+    const auto sum = [&](auto weight, double unit) {
+      // With gaps of 1 above the bar and 0 elsewhere, the moment is the mass above it.
+      const Sums sums = sum_weights(values, length, [=](Floats x) {
+        return Weighed{weight(x), zero_unless(x > bar, splat(1))};
+      });
+      return SplitMass{sums.mass * unit, sums.moment * unit};
+    };
+    if (is_near_zero(range) && is_near_zero({peak_, peak_})) {
+      return sum([scale = splat(scale_)](Floats x) { return quick_exp2(x, scale); },
+                 weight_of_zero_);
+    }
+    return with_function(
+        [&](auto weigh) { return sum([=](Floats x) { return weigh(x).weight; }, 1); });
   }
 
   // Sums a tile in the cheapest way that its range allows.
@@ -192,7 +211,6 @@ class Weigher {
   // Whether a tile can do without subtracting the peak, as most can: its scores are near enough to
   // zero for the exponential to take them, and for the moment to keep its precision.
   bool is_moderate(Range range) const {
-    constexpr float kHighestPower = 44;
     if (range.high >= peak_ || max(-range.low, peak_) > kWidestGap) {
       return false;
     }
@@ -205,8 +223,13 @@ class Weigher {
       ends = folded_tanh_(ends) * softcap_;
       range = {ends[0], ends[1]};
     }
-    return range.low * scale_ >= -kMaxPower &&
-           __builtin_fabsf(range.high * scale_) <= kHighestPower;
+    return is_near_zero(range);
+  }
+
+  bool is_near_zero(Range levels) const {
+    constexpr float kHighestPower = 44;
+    return levels.low * scale_ >= -kMaxPower &&
+           __builtin_fabsf(levels.high * scale_) <= kHighestPower;
   }
 
   // Weighs against a level of zero, then moves the sums to the peak. The levels are in `unit`s.

@@ -163,6 +163,34 @@ def test_cutoffs_that_the_best_of_each_tile_may_bound(options):
     check_cutoff(to_mlx(logits), **options)
 
 
+@pytest.mark.only_on("native", "served")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_p": 0.3, "temperature": 2.0},
+        {"top_p": 0.95, "min_p": 0.002},
+        {"top_p": 0.9999, "suppress_ids": [5000]},
+    ],
+    ids=label,
+)
+def test_top_p_of_rows_that_begin_flat(options):
+    vocab = 32771
+    ids, noise = np.arange(vocab), varied_rows(vocab)["normal"] / 3
+    late, sampled = ids == 20001, (ids - 68) % 136 < 8
+    logits = [
+        noise,
+        noise - 200,
+        noise + 6 * late,  # The sample misses the best token,
+        noise + 30 * late,  # or one that holds all the mass.
+        noise + sampled,
+        noise - sampled,
+        np.where(ids > 9000, -INF, noise),
+        np.where(sampled & (ids > 2048), -INF, noise),
+        *(np.where(late, bad, noise) for bad in (INF, NAN, -NAN)),
+    ]
+    check_cutoff(to_mlx(logits), **options)
+
+
 def random_case(seed):
     rng = np.random.default_rng(seed)
 
