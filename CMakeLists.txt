@@ -59,7 +59,7 @@ endif()
 list(GET mlx_facts 0 mlx_version)
 list(GET mlx_facts 1 mlx_root)
 
-nanobind_add_module(_primitive NB_STATIC NB_DOMAIN mlx csrc/primitive_module.cpp)
+nanobind_add_module(_primitive NB_STATIC NOMINSIZE NB_DOMAIN mlx csrc/primitive_module.cpp)
 target_include_directories(_primitive SYSTEM PRIVATE "${mlx_root}/include")
 target_link_libraries(_primitive PRIVATE runtime
                       "${mlx_root}/lib/libmlx${CMAKE_SHARED_LIBRARY_SUFFIX}")

@@ -22,6 +22,16 @@ inline Type type_of(mx::Dtype dtype) {
   return Type(std::find(std::begin(kDtypes), std::end(kDtypes), dtype) - kDtypes);
 }
 
+// A cast would look the type up on each call.
+inline bool is_array(nb::handle object) {
+  static const nb::handle array_type = nb::type<mx::array>();
+  return object.type().is(array_type) && nb::inst_ready(object);
+}
+
+inline const mx::array& as_array(nb::handle object) {
+  return is_array(object) ? *nb::inst_ptr<mx::array>(object) : nb::cast<const mx::array&>(object);
+}
+
 // As python_signature in backends/signatures.py.
 inline nb::bytes signature(nb::tuple operands) {
   std::vector<int32_t> numbers;
@@ -31,7 +41,7 @@ inline nb::bytes signature(nb::tuple operands) {
       numbers.push_back(-1);
       continue;
     }
-    const auto& array = nb::cast<const mx::array&>(operand);
+    const auto& array = as_array(operand);
     numbers.push_back(static_cast<int32_t>(type_of(array.dtype())));
     numbers.push_back(static_cast<int32_t>(array.ndim()));
     numbers.insert(numbers.end(), array.shape().begin(), array.shape().end());
@@ -58,10 +68,10 @@ inline bool is_ordinary(nb::tuple operands, nb::bytes forms) {
     if (operand.is_none() && optional) {
       continue;
     }
-    const mx::array* array = nullptr;
-    if (!nb::try_cast(operand, array, false) || !array) {
+    if (!is_array(operand)) {
       return false;
     }
+    const mx::array* array = &as_array(operand);
     first = first ? first : array;
     const mx::Shape& shape = array->shape();
     if (kind_of(type_of(array->dtype())) != kind_of(Type(type)) ||

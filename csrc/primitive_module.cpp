@@ -246,7 +246,7 @@ class Plan {
     Arrays present;
     present.reserve(call_->slots.size());
     for (int slot : call_->slots) {
-      present.push_back(nb::cast<const mx::array&>(operands[slot]));
+      present.push_back(as_array(operands[slot]));
       present.back().is_available();  // Updates the status that eval_cpu reads.
     }
     const auto primitive =
@@ -274,6 +274,7 @@ NB_MODULE(_primitive, module) {
       .def("__call__", &Plan::launch, nb::arg("operands"), nb::arg("stream").none());
   module.def("signature", &signature);
   module.def("is_ordinary", &is_ordinary);
+  module.def("is_traced", [](const mx::array& x) { return x.is_tracer(); });
   module.def("after_queued_work", [](const mx::array& x) {
     return AfterQueuedWork::of(x, mx::default_stream(mx::Device::cpu));
   });

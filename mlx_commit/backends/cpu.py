@@ -76,6 +76,17 @@ def after_queued_work(x: mx.array) -> mx.array:
     return waited
 
 
+def twin(x: mx.array, stream: StreamOrDevice) -> mx.array:
+    """``x`` as a second result: ``mx.vmap`` garbles an array that is returned twice.
+
+    That takes an op, which is spared where ``x`` is known not to be traced.
+    """
+    module = native.primitive().module
+    if module is None or module.is_traced(x):
+        return mx.stop_gradient(x, stream=stream)
+    return x.__copy__()
+
+
 class CpuBackend:
     device = mx.cpu
 

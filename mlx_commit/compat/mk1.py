@@ -10,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..contract.policy import SELECT_LENGTHS
 from ..ops import lengths
 from ..ops.arguments import number, scalar
 from ..ops.confidence import FUSED_EPS, apply_confidence, confidence_settings
@@ -134,9 +135,7 @@ def select_commit_lengths(
         _positive("max_ponder_steps", max_ponder_steps),
         progress_resets=True,
     )
-    decision = apply_selection(
-        settings,
-        None,
+    operands = SELECT_LENGTHS.Operands(
         sampled_ids=sampled_token_ids,
         greedy_ids=greedy_token_ids,
         normal_failure=normal_failure_rate,
@@ -144,12 +143,12 @@ def select_commit_lengths(
         previous_failure=previous_failure_rate,
         ponder=ponder_steps,
         stagnation=stagnation_steps,
-        stop_ids=stop_token_id,
+        stop_ids=lengths.required_stop_ids("select_commit_lengths", stop_token_id),
         remaining=remaining_lengths,
         active=active_rows,
         valid_mask=valid_mask,
     )
-    return CommitPolicyDecision(*decision)
+    return CommitPolicyDecision(*apply_selection(operands, settings, None))
 
 
 def _positive(name: str, value: float) -> float:

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Iterable
 from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
@@ -39,11 +38,16 @@ def integer(op: str, name: str, value: Any, low: int, high: float = math.inf) ->
 
 def id_tuple(op: str, name: str, ids: Any) -> tuple[int, ...]:
     """One host-side token id, or several."""
-    values = tuple(ids) if isinstance(ids, Iterable) else (ids,)
+    values = tuple(ids) if is_several(ids) else (ids,)
     for value in values:
         if type(value) is not int and not _is_integer(value):
             raise ValueError(f"[{op}] {name} must hold integer token ids, not {value!r}.")
     return tuple(map(int, values))
+
+
+def is_several(value: Any) -> bool:
+    """Whether it can be iterated over. An array with no axis only claims that it can."""
+    return hasattr(value, "__iter__") and getattr(value, "ndim", 1) > 0
 
 
 def _is_finite(value: Any) -> bool:
@@ -54,10 +58,17 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, int | Integral) and not isinstance(value, bool)
 
 
-def from_numpy(value: Any) -> Any:
-    """A NumPy array as an MLX one, as MLX's own ops take it. Anything else stays as it is."""
+def from_numpy(value: Any, dtype: mx.Dtype | None = None) -> Any:
+    """A NumPy array as an MLX one. Anything else stays as it is.
+
+    MLX's own ops give it the type of the MLX array that it meets, so pass that as ``dtype``.
+    """
     is_numpy = not isinstance(value, mx.array) and hasattr(value, "__array_interface__")
-    return mx.array(value) if is_numpy else value
+    return mx.array(value, dtype) if is_numpy else value
+
+
+def dtype_of(value: Any, otherwise: mx.Dtype | None = None) -> mx.Dtype | None:
+    return value.dtype if isinstance(value, mx.array) else otherwise
 
 
 def scalar(value: Any) -> Any:

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from numbers import Real
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -46,6 +46,7 @@ def fused_commit_confidence(
     target_confidence: float | None = None,
     failure_budget: float = 0.2,
     stream: StreamOrDevice = None,
+    vocab_size: None = None,
 ) -> mx.array:
     """``sigmoid(logit(p) + bias - entropy_weight * excess) ** confidence_power``, in float32.
 
@@ -64,11 +65,17 @@ def fused_commit_confidence(
         min_p: Cap the excess at what the rivals that pass this filter could hold.
         target_confidence: With ``failure_budget``, sets the bias; see
             :func:`commit_target_confidence_bias`.
+        vocab_size: Refused, since code that passes it expects :mod:`mlx_commit.compat.mk1`.
     """
+    if vocab_size is not None:
+        raise _unexpected("fused_commit_confidence", {"vocab_size"})
     settings = confidence_settings(
         eps, entropy_weight, confidence_power, top_k, min_p, target_confidence, failure_budget
     )
     return apply_confidence(proposal_confidence, token_entropy, settings, stream)
+
+
+_KEYWORDS = frozenset(fused_commit_confidence.__kwdefaults__ or ()) - {"stream", "vocab_size"}
 
 
 def fused_commit_failure_rate(
@@ -76,8 +83,26 @@ def fused_commit_failure_rate(
 ) -> mx.array:
     """One minus :func:`fused_commit_confidence`, with the same keywords and in one launch."""
     stream = kwargs.pop("stream", None)
+    if not _KEYWORDS.issuperset(kwargs):
+        raise _unexpected("fused_commit_failure_rate", kwargs.keys() - _KEYWORDS)
     settings = confidence_settings(**kwargs, complement=True)
     return apply_confidence(proposal_confidence, token_entropy, settings, stream)
+
+
+def _unexpected(op: str, keywords: set[str]) -> TypeError:
+    if "vocab_size" in keywords:
+        return TypeError(
+            f"[{op}] vocab_size is a keyword of the older Mk1 policy, which decides differently. "
+            "For that policy, use mlx_commit.compat.mk1."
+        )
+    return TypeError(
+        f"[{op}] Unexpected keyword {min(keywords)!r}. It takes {', '.join(sorted(_KEYWORDS))}."
+    )
+
+
+class ConfidenceSettings(NamedTuple):
+    record: Any  # a `Confidence`, or if a setting is an array, its fields for the fallback
+    fusable: bool
 
 
 def confidence_settings(
@@ -91,8 +116,7 @@ def confidence_settings(
     *,
     complement: bool = False,
     keep_nan: bool = False,
-) -> Any:
-    """A `Confidence`, or if one of the first three is an array, its fields for the fallback."""
+) -> ConfidenceSettings:
     given = eps, entropy_weight, confidence_power, top_k, min_p, target_confidence, failure_budget
     is_constant = CONSTANT_TYPES.issuperset(map(type, given))
     return (_remembered if is_constant else _settings)(*given, complement, keep_nan)
@@ -108,12 +132,12 @@ def _settings(
     failure_budget: Any,
     complement: bool,
     keep_nan: bool,
-) -> Any:
+) -> ConfidenceSettings:
     eps, entropy_weight, power = elementwise = [
         x if isinstance(x, Real) else from_numpy(x) for x in (eps, entropy_weight, power)
     ]
-    record = SimpleNamespace if any(isinstance(x, mx.array) for x in elementwise) else Confidence
-    return record(
+    kind = SimpleNamespace if any(isinstance(x, mx.array) for x in elementwise) else Confidence
+    record = kind(
         floor=eps,
         ceiling=1 - eps,
         entropy_weight=entropy_weight,
@@ -124,12 +148,13 @@ def _settings(
         keep_nan=keep_nan,
         complement=complement,
     )
+    return ConfidenceSettings(record, isinstance(record, Confidence) and _is_fusable(record))
 
 
 _remembered = lru_cache(maxsize=256)(_settings)
 
 
-def is_fusable(settings: Confidence) -> bool:
+def _is_fusable(settings: Confidence) -> bool:
     """Whether a fused kernel stays within 2e-6. Extreme settings magnify rounding beyond that."""
     return bool(
         0 < settings.floor <= settings.ceiling < 1
@@ -140,17 +165,14 @@ def is_fusable(settings: Confidence) -> bool:
 
 
 def apply_confidence(
-    confidence: mx.array, entropy: mx.array, settings: Any, stream: StreamOrDevice
+    confidence: mx.array, entropy: mx.array, settings: ConfidenceSettings, stream: StreamOrDevice
 ) -> mx.array:
-    is_record = isinstance(settings, Confidence)
+    record, fusable = settings
     if confidence.shape != entropy.shape:
         confidence, entropy = mx.broadcast_arrays(confidence, entropy, stream=stream)
-    if confidence.ndim == 0 and is_record:
-        confidence, entropy = (mx.flatten(x, stream=stream) for x in (confidence, entropy))
+    if fusable and confidence.ndim == 0:
+        confidence = mx.flatten(confidence, stream=stream)
         return apply_confidence(confidence, entropy, settings, stream).squeeze(stream=stream)
-    operands = COMMIT_CONFIDENCE.Operands(confidence=confidence, entropy=entropy)
-    found = dispatch(
-        COMMIT_CONFIDENCE, operands, settings, stream, is_record and is_fusable(settings)
-    )
-    fused: mx.array = found.fused
+    operands = COMMIT_CONFIDENCE.Operands(confidence, entropy)
+    fused: mx.array = dispatch(COMMIT_CONFIDENCE, operands, record, stream, fusable).fused
     return fused

@@ -1,6 +1,7 @@
 """How many leading tokens of a canvas fit a failure budget."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -11,7 +12,9 @@ from .arguments import (
     all_integers,
     as_mask,
     canvas_shape,
+    dtype_of,
     from_numpy,
+    is_several,
     require_shape,
     scalar,
     stop_id_rows,
@@ -56,7 +59,8 @@ def first_committed_token_lengths(
     ``positions``, of shape ``[1, canvas]``, numbers the columns; the default counts from 0.
     """
     op = "first_committed_token_lengths"
-    proposal, commit_lengths, positions = map(from_numpy, (proposal, commit_lengths, positions))
+    proposal, positions = from_numpy(proposal), from_numpy(positions)
+    commit_lengths = from_numpy(commit_lengths, dtype_of(positions, mx.int32))
     batch, canvas = canvas_shape(op, "proposal", proposal)
     require_shape(op, "commit_lengths", commit_lengths, (batch,))
     require_shape(op, "positions", positions, (1, canvas), optional=True)
@@ -113,8 +117,8 @@ def checked_budget(op: str, name: str, budget: float) -> float:
     return float(scalar(budget))
 
 
-def listed_ids(ids: int | Iterable[int]) -> tuple[int, ...]:
-    return tuple(map(int, ids)) if isinstance(ids, Iterable) else (int(ids),)
+def listed_ids(ids: Any) -> tuple[int, ...]:
+    return tuple(map(int, ids)) if is_several(ids) else (int(ids),)
 
 
 def required_stop_ids(op: str, ids: int | Iterable[int]) -> mx.array | None:

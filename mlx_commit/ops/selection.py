@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any
@@ -9,15 +10,17 @@ from typing import Any
 import mlx.core as mx
 
 from ..backends.dispatch import dispatch
-from ..backends.signatures import is_ordinary
+from ..backends.signatures import is_ordinary, signature, specs
 from ..backends.streams import StreamOrDevice
 from ..contract.constants import INT32_MAX, Reason
 from ..contract.policy import COMMIT_REASONS, SELECT_LENGTHS, Selection
-from ..contract.schema import Results, fields_of
+from ..contract.schema import Operands, Results, fields_of
 from .arguments import (
+    CONSTANT_TYPES,
     all_integers,
     as_mask,
     canvas_shape,
+    dtype_of,
     from_numpy,
     require_shape,
     scalar,
@@ -30,6 +33,8 @@ COMMIT_REASON_NONE = Reason.NO_COMMIT.value
 COMMIT_REASON_NORMAL = Reason.NORMAL_COMMIT.value
 COMMIT_REASON_FORCED_JUMP = Reason.FORCED_JUMP.value
 COMMIT_REASON_TERMINAL = Reason.TERMINAL_COMMIT.value
+
+_OP = "select_commit_lengths"
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,7 @@ def select_commit_lengths(
     settings = selection_settings(
         failure_budget, jump_failure_budget, min_progress, stagnation_threshold, max_ponder_steps
     )
-    decision = apply_selection(
-        settings,
-        stream,
+    operands = SELECT_LENGTHS.Operands(
         sampled_ids=sampled_token_ids,
         greedy_ids=greedy_token_ids,
         normal_failure=normal_failure_rate,
@@ -88,12 +91,12 @@ def select_commit_lengths(
         previous_failure=previous_failure_rate,
         ponder=ponder_steps,
         stagnation=stagnation_steps,
-        stop_ids=stop_token_id,
+        stop_ids=required_stop_ids(_OP, stop_token_id),
         remaining=remaining_lengths,
         active=active_rows,
         valid_mask=valid_mask,
     )
-    return MLXCommitPolicyDecision(*decision)
+    return MLXCommitPolicyDecision(*apply_selection(operands, settings, stream))
 
 
 def selection_settings(
@@ -105,12 +108,24 @@ def selection_settings(
     progress_resets: bool = False,
 ) -> Any:
     """A `Selection`, or if it cannot hold the limits on steps, its fields for the fallback."""
-    op = "select_commit_lengths"
+    given = failure_budget, jump_budget, min_progress, stagnation_threshold, max_ponder_steps
+    is_constant = CONSTANT_TYPES.issuperset(map(type, given))
+    return (_remembered if is_constant else _settings)(*given, progress_resets)
+
+
+def _settings(
+    failure_budget: Any,
+    jump_budget: Any,
+    min_progress: Any,
+    stagnation_threshold: Any,
+    max_ponder_steps: Any,
+    progress_resets: bool,
+) -> Any:
     if (min_progress := scalar(min_progress)) < 0:
-        raise ValueError(f"[{op}] min_progress is negative: {min_progress}.")
+        raise ValueError(f"[{_OP}] min_progress is negative: {min_progress}.")
     budgets = (
-        checked_budget(op, "failure_budget", failure_budget),
-        checked_budget(op, "jump_failure_budget", jump_budget),
+        checked_budget(_OP, "failure_budget", failure_budget),
+        checked_budget(_OP, "jump_failure_budget", jump_budget),
     )
     ponder = (
         scalar(max_ponder_steps) if max_ponder_steps is not None and max_ponder_steps > 0 else 0
@@ -122,6 +137,9 @@ def selection_settings(
     return SimpleNamespace(**dict(zip(fields_of(Selection), fields, strict=True)))
 
 
+_remembered = lru_cache(maxsize=256)(_settings)
+
+
 def _step_limit(steps: Any) -> Any:
     """An int32 where one means the same."""
     if not isinstance(steps, int | Real):
@@ -130,21 +148,22 @@ def _step_limit(steps: Any) -> Any:
     return int(steps) if steps % 1 == 0 else float(steps)
 
 
-def apply_selection(settings: Any, stream: StreamOrDevice, **arrays: Any) -> Results:
+def apply_selection(given: Operands, settings: Any, stream: StreamOrDevice) -> Results:
     """The part of the selection that the Mk1 policy shares, on the kernel's operands."""
-    op, stop_ids = "select_commit_lengths", arrays.pop("stop_ids")
-    given = SELECT_LENGTHS.Operands(**arrays)
-    fused = isinstance(settings, Selection)
+    op, fused = _OP, isinstance(settings, Selection)
     # The native check is quick. The one in Python names a fault, or converts an unusual form.
-    operands = given._replace(stop_ids=required_stop_ids(op, stop_ids))
     if (
         given.active is not None
         and given.remaining is not None
-        and is_ordinary(SELECT_LENGTHS, operands)
+        and is_ordinary(SELECT_LENGTHS, given)
     ):
-        return dispatch(SELECT_LENGTHS, operands, settings, stream, fused)
+        return dispatch(SELECT_LENGTHS, given, settings, stream, fused)
 
-    given = given._make(map(from_numpy, operands))
+    given = given._replace(
+        sampled_ids=from_numpy(given.sampled_ids, dtype_of(given.greedy_ids)),
+        greedy_ids=from_numpy(given.greedy_ids, dtype_of(given.sampled_ids)),
+    )
+    given = given._make(map(from_numpy, given))
     shape = canvas_shape(op, "sampled_token_ids", given.sampled_ids)
     require_shape(op, "greedy_token_ids", given.greedy_ids, shape)
     require_shape(op, "normal_failure_rate", given.normal_failure, shape)
@@ -178,24 +197,30 @@ def infer_commit_reason(
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """A ``COMMIT_REASON_*`` code for each row, as int32. A terminal token outranks a jump."""
-    commit_lengths, jump_rows, commit_token_ids = (
-        mx.array(x) if isinstance(x, int) else from_numpy(x)
-        for x in (commit_lengths, jump_rows, commit_token_ids)
-    )
     stop_ids = stop_id_rows((() if terminal_token_ids is None else listed_ids(terminal_token_ids),))
-    token_ids = None if stop_ids is None else commit_token_ids
-    rows = commit_lengths.shape
-    fused = (
-        len(rows) == 1
-        and all_integers(commit_lengths, token_ids)
-        and (jump_rows is None or jump_rows.shape == rows)
-        and (token_ids is None or (token_ids.shape[:-1] == rows and token_ids.size > 0))
-    )
     operands = COMMIT_REASONS.Operands(
-        lengths=commit_lengths,
-        stop_ids=stop_ids,
-        jump_rows=as_mask(jump_rows, stream),
-        token_ids=token_ids,
+        _as_array(commit_lengths),
+        stop_ids,
+        as_mask(_as_array(jump_rows), stream),
+        None if stop_ids is None else _as_array(commit_token_ids),
     )
+    fused = _are_rows(signature(operands))
     reasons: mx.array = dispatch(COMMIT_REASONS, operands, Selection(), stream, fused).reasons
     return reasons
+
+
+@lru_cache(maxsize=256)
+def _are_rows(encoded: bytes) -> bool:
+    """Whether operands with this signature suit the kernel. Others broadcast in the fallback."""
+    lengths, _, jumps, token_ids = specs(COMMIT_REASONS, encoded)
+    rows = lengths.shape
+    return (
+        len(rows) == 1
+        and all_integers(lengths, token_ids)
+        and (jumps is None or jumps.shape == rows)
+        and (token_ids is None or (token_ids.shape[:-1] == rows and 0 not in token_ids.shape))
+    )
+
+
+def _as_array(value: Any) -> Any:
+    return value if value is None or isinstance(value, mx.array) else mx.array(value)

@@ -6,13 +6,14 @@ from typing import NamedTuple, Self
 
 import mlx.core as mx
 
+from ..backends.cpu import twin
 from ..backends.dispatch import dispatch
 from ..backends.signatures import is_ordinary
 from ..backends.streams import StreamOrDevice
 from ..contract.policy import COMMIT_STEP, Policy, record_words
 from ..contract.schema import Operands
 from .arguments import all_integers, as_mask, canvas_shape, integer, require_shape, stop_id_rows
-from .confidence import confidence_settings, is_fusable
+from .confidence import confidence_settings
 from .policy import CommitPolicy
 from .selection import selection_settings
 from .stats import TokenStats
@@ -102,11 +103,10 @@ def commit_step(
             sampled_ids, greedy_ids, ponder, stagnation, remaining_lengths
         )
     found = dispatch(COMMIT_STEP, operands, prepared.settings, stream, fused)
-    counters = found.next_ponder, found.next_stagnation
-    commit = found.normal_lengths, found.commit_lengths, found.commit_ids, found.jump_rows
-    # mx.vmap garbles an array that is returned twice, so the state has its own.
-    kept = [mx.stop_gradient(x, stream=stream) for x in counters]
-    return CommitDecision(*commit, *counters, found.reasons), CommitState(found.next_failure, *kept)
+    # The decision's fields are the kernel's outputs, but for the last.
+    return CommitDecision._make(found[:-1]), CommitState(
+        found.next_failure, twin(found.next_ponder, stream), twin(found.next_stagnation, stream)
+    )
 
 
 def _require_kind(name: str, value: object, kind: type) -> None:
@@ -155,9 +155,9 @@ class _Prepared(NamedTuple):
 @lru_cache(maxsize=256)
 def _prepared(policy: CommitPolicy | tuple[CommitPolicy, ...]) -> _Prepared:
     policies = policy if isinstance(policy, tuple) else (policy,)
-    records = [*map(_record, policies)]
+    records, fusable_rows = zip(*map(_record, policies), strict=True)
     stop_ids = stop_id_rows(tuple(policy.stop_token_ids for policy in policies))
-    fusable = all(is_fusable(record.confidence) for record in records)
+    fusable = all(fusable_rows)
     if len(records) == 1:
         return _Prepared(records[0], None, stop_ids, fusable)
     return _Prepared(
@@ -166,8 +166,9 @@ def _prepared(policy: CommitPolicy | tuple[CommitPolicy, ...]) -> _Prepared:
 
 
 @lru_cache(maxsize=1024)
-def _record(policy: CommitPolicy) -> Policy:
-    confidence = confidence_settings(
+def _record(policy: CommitPolicy) -> tuple[Policy, bool]:
+    """The settings of the kernel, and whether a fused one may take them."""
+    confidence, fusable = confidence_settings(
         policy.eps,
         policy.entropy_weight,
         policy.confidence_power,
@@ -185,4 +186,4 @@ def _record(policy: CommitPolicy) -> Policy:
         policy.max_ponder_steps,
         policy.progress_resets_stagnation,
     )
-    return Policy(confidence, selection)
+    return Policy(confidence, selection), fusable

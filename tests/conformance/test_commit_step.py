@@ -167,3 +167,24 @@ def test_vmap_returns_both_sets_of_counters_on_any_axis():
     ponder = mx.arange(6).reshape(3, 2)
     wanted = [(ponder.T + 1).tolist(), [[1] * 3] * 2]
     assert [x.tolist() for x in mx.vmap(step, out_axes=1)(ponder)] == 2 * wanted
+
+
+def test_the_state_has_counters_of_its_own():
+    stats, state, limits = random_step(8, 9)
+    decision, state = commit_step(stats, state, POLICY, **limits)
+    counted = decision.ponder_steps.tolist()
+    state.ponder_steps[:] = -1
+    assert decision.ponder_steps.tolist() == counted
+
+
+def test_both_copies_of_the_counters_survive_vmap(backend):
+    stats, state, limits = random_step(8, 9)
+
+    def counters(ponder):
+        decision, after = commit_step(stats, state._replace(ponder_steps=ponder), POLICY, **limits)
+        return decision.ponder_steps, after.ponder_steps
+
+    ponders = mx.stack([state.ponder_steps + i for i in range(3)])
+    expected = mx.stack([counters(ponder)[0] for ponder in ponders], axis=1)
+    with backend.rare_form(backend.eager):
+        assert_same(mx.vmap(counters, out_axes=1)(ponders), (expected, expected))

@@ -208,6 +208,23 @@ def test_numpy_integers_are_stop_ids():
         assert first_stops(mx.arange(8), stop_ids) == 4
 
 
+def test_a_lone_stop_id_counts_in_any_form_even_if_it_is_0():
+    tokens, lengths = mx.array([[4, 0, 5], [4, 5, 0]]), mx.array([3, 2])
+    for zero in (0, mx.array(0), mx.array([0]), np.array(0), np.int64(0)):
+        assert mlx_commit.first_committed_token_lengths(tokens, lengths, zero).tolist() == [2, 2]
+        reasons = mlx_commit.infer_commit_reason(
+            lengths, commit_token_ids=tokens, terminal_token_ids=zero
+        )
+        assert reasons.tolist() == [3, 1]
+
+
+def test_any_nonzero_entry_of_a_mask_is_true():
+    rates = mx.full((2, 4), 0.25)
+    for mask in (mx.array([[2, -1, 8, 0]] * 2), mx.array([[0.5, 2.0, -1.0, 0.0]] * 2)):
+        found = mlx_commit.prefix_failure_commit_lengths(rates, failure_budget=0.8, valid_mask=mask)
+        assert found.tolist() == [3, 3]
+
+
 @about_types
 def test_a_stop_id_that_the_dtype_cannot_hold_never_matches():
     signed = mx.array([0, 7, -1, -(2**31), 2, 2, 2, 2])

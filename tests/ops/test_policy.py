@@ -19,8 +19,9 @@ def path(tmp_path):
 
 def test_defaults():
     keywords = inspect.signature(fused_commit_confidence).parameters
+    settings = keywords.keys() - {"stream", "vocab_size"}
     assert dataclasses.asdict(CommitPolicy()) == {
-        **{name: p.default for name, p in list(keywords.items())[2:] if name != "stream"},
+        **{name: p.default for name, p in list(keywords.items())[2:] if name in settings},
         "failure_budget": 0.2,
         "jump_failure_budget": 2.0,
         "stagnation_threshold": 12,

@@ -259,3 +259,10 @@ def test_the_drop_in_ops_name_their_arguments_too(refused):
         mlx_commit.prefix_failure_commit_lengths(rates, failure_budget=0)
     with refused("positions"):
         mlx_commit.first_committed_token_lengths(ids, lengths, 1, positions=ids)
+
+
+@pytest.mark.parametrize("op", ["fused_commit_confidence", "fused_commit_failure_rate"])
+def test_an_unknown_keyword_of_confidence_names_the_op_and_mk1s_points_there(op):
+    for name, hint in (("vocab_size", "compat.mk1"), ("keep_nan", "keep_nan"), ("power", "power")):
+        with pytest.raises(TypeError, match=f"{op}.*{hint}"):
+            getattr(mlx_commit, op)(mx.ones(2), mx.ones(2), **{name: 1})

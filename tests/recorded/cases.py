@@ -195,6 +195,15 @@ def _numpy_arguments():
     limits = {"failure_budget": np.array(2.0), "stop_token_id": STOP_IDS}
     yield Call("numpy", BOUNDED, [tokens, rates], limits | {"remaining_lengths": lengths})
     yield Call("numpy", FIRST_STOP, [np.array(tokens), lengths, STOP_IDS], {})
+    # Beside an MLX array, a NumPy one takes its type.
+    wide, wide_lengths = np.array(tokens, np.int64), lengths.astype(np.int64)
+    yield _select("numpy-int64-sampled", given, sampled_token_ids=wide)
+    yield _select("numpy-int64-greedy", given, greedy_token_ids=wide)
+    yield _select("numpy-int64-both", given, sampled_token_ids=wide, greedy_token_ids=wide + 1)
+    yield Call("numpy-int64", FIRST_STOP, [wide, wide_lengths, STOP_IDS], {})
+    yield Call("numpy-float64", FIRST_STOP, [tokens, lengths + 0.5, STOP_IDS], {})
+    positions = {"positions": mx.arange(tokens.shape[1], dtype=mx.int16)[None]}
+    yield Call("numpy-positions", FIRST_STOP, [tokens, wide_lengths, STOP_IDS], positions)
     yield Call("numpy", REASON, [lengths], {"jump_rows": lengths > 2})
     yield Call("numbers", REASON, [3], {"jump_rows": True}, rare=True)
 
