@@ -1,20 +1,15 @@
 """Decoder-only models, through mlx-lm."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx_lm
-from mlx_lm.models.cache import (
-    CacheList,
-    ChunkedKVCache,
-    ConcatenateKVCache,
-    can_trim_prompt_cache,
-    make_prompt_cache,
-    trim_prompt_cache,
-)
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_commit.decoding import (
     ModelDrafter,
@@ -24,6 +19,9 @@ from mlx_commit.decoding import (
     decode_tokens,
 )
 from mlx_commit.decoding.loops.adapters import CAUSAL_WIDTH
+from mlx_commit.integrations.caches.checkpoints import Checkpoint, forgets, trim
+from mlx_commit.integrations.caches.limits import draft_limit, rereads
+from mlx_commit.integrations.caches.tentative import Tentative
 from mlx_commit.integrations.hub.loading import (
     load_tokenizer,
     loading,
@@ -36,9 +34,11 @@ from mlx_commit.integrations.hub.weights import without_strays
 from mlx_commit.integrations.request import Mode, Request, Run
 from mlx_commit.integrations.text import PREFILL_CHUNK, TextModel, suppressed
 
+_CHECKPOINT_SPACING = 16
+
 
 class CachedModel:
-    """An mlx-lm model and one KV cache, as a `CausalModel`. It never predicts `suppress_ids`."""
+    """An mlx-lm model and one cache, as a `CausalModel`. It never predicts `suppress_ids`."""
 
     reads_views = True
 
@@ -46,63 +46,93 @@ class CachedModel:
         self, module: Any, suppress_ids: Sequence[int] = (), vocab_size: int | None = None
     ) -> None:
         self.module, self.vocab_size, self._suppress_ids = module, vocab_size, suppress_ids
-        self._cache = make_prompt_cache(module)
-        self._cached: Sequence[int] | None = ()
-        windows = (getattr(layer, "max_size", None) for layer in _layers(self._cache))
-        self.trim_limit = min((window - 1 for window in windows if window), default=None)
-        """With a sliding window, the most tokens from which the cache can still go back."""
+        self._start_over()
+        self._forgets = forgets(self._cache)
 
-    @property
-    def can_trim(self) -> bool:
-        """False with recurrent state or a full window, where going back means starting over."""
-        # A concatenating cache says that it trims, but keeps the keys.
-        keeps_keys = any(isinstance(layer, ConcatenateKVCache) for layer in _layers(self._cache))
-        return bool(can_trim_prompt_cache(self._cache)) and not keeps_keys
+    def _start_over(self) -> None:
+        self._cache = make_prompt_cache(self.module)
+        self._text: Sequence[int] | None = ()
+        self._length = 0  # how much of the text the cache holds
+        self._tentative: Tentative | None = None
+        self._mark = 0  # the length at which the tentative passes began
+        self._checkpoints: list[Checkpoint] = []
+
+    @cached_property
+    def trim_limit(self) -> int | None:
+        """The longest sequence that a draft may reach, if any. Reading it checks the rollback."""
+        limit = draft_limit(self.module, self._cache)
+        return None if limit == math.inf else int(limit)
+
+    @cached_property
+    def rereads(self) -> bool:
+        """Whether taking back part of a draft takes another pass over the rest."""
+        return rereads(self.module, self._cache)
 
     def __call__(self, token_ids: Sequence[int], count: int, /) -> mx.array:
         end = len(token_ids) - count
-        kept = self._rewind(token_ids, end)
-        self._cached = None  # until the cache is whole again
-        for start in range(kept, end, PREFILL_CHUNK):
+        self._go_back_to(token_ids, end)
+        self._text = None  # until the cache is whole again
+        for start in range(self._length, end, PREFILL_CHUNK):
+            self._tentative = None
             chunk = list(token_ids[start : min(start + PREFILL_CHUNK, end)])
             self.module(mx.array([chunk]), cache=self._cache)
             # Evaluating the cache alone keeps the prompt out of the output head.
             mx.eval([layer.state for layer in self._cache])
         if isinstance(token_ids, TokenView):
-            inputs = token_ids.last(count)
+            inputs, guessed = token_ids.last(count), token_ids.guessed
         else:
-            inputs = mx.array(list(token_ids[end:]))
-        logits: mx.array = self.module(inputs[None], cache=self._cache)
-        self._cached = token_ids if isinstance(token_ids, TokenView) else tuple(token_ids)
+            token_ids = tuple(token_ids)
+            inputs, guessed = mx.array(token_ids[end:]), count - 1
+            self._leave_checkpoint(end)
+        logits = self._forward(inputs[None], end, guessed)
+        self._text, self._length = token_ids, end + count
         return suppressed(logits[0], self._suppress_ids)
 
-    def _rewind(self, token_ids: Sequence[int], end: int) -> int:
-        """Drop what the cache does not share with `token_ids[:end]`, and say how much is left."""
-        if (cached := self._cached) is not None:
-            kept = min(len(cached), end)
-            surplus = len(cached) - kept
-            follows = isinstance(token_ids, TokenView) and token_ids.follows(cached)
-            shared = follows or cached[:kept] == tuple(token_ids[:kept])
-            if shared and (not surplus or self._trim(surplus, kept)):
-                return kept
-        self._cache = make_prompt_cache(self.module)
-        return 0
+    def rewind(self, length: int) -> None:
+        """The first `length` tokens stay for good, and the others go."""
+        if self._text is not None and length < self._length:
+            text, self._text = self._text, None
+            self._take_back(length)
+            self._text = text
+        self._tentative = None
 
-    def _trim(self, surplus: int, kept: int) -> bool:
-        """Take back `surplus` tokens, if the cache holds all that the next one attends to."""
-        for layer in _layers(self._cache):
-            is_chunked = isinstance(layer, ChunkedKVCache)
-            if is_chunked and layer.start_position > kept - kept % layer.chunk_size:
-                return False
-        return self.can_trim and bool(trim_prompt_cache(self._cache, surplus) == surplus)
+    def _forward(self, inputs: mx.array, start: int, guessed: int) -> mx.array:
+        if not guessed:
+            self._tentative = None
+            logits: mx.array = self.module(inputs, cache=self._cache)
+            return logits
+        if self._tentative is None or guessed <= inputs.shape[1]:
+            self._tentative, self._mark = Tentative(self.module, self._cache), start
+        return self._tentative(inputs)
 
+    def _go_back_to(self, token_ids: Sequence[int], end: int) -> None:
+        """Drop what the cache does not share with `token_ids[:end]`."""
+        text, kept = self._text, min(self._length, end)
+        follows = isinstance(token_ids, TokenView) and token_ids.follows(text or ())
+        if text is None or not (follows or text[:kept] == tuple(token_ids[:kept])):
+            self._start_over()
+        elif kept < self._length:
+            self.rewind(kept)
 
-def _layers(cache: Sequence[Any]) -> Iterator[Any]:
-    for layer in cache:
-        if isinstance(layer, CacheList):
-            yield from _layers(layer.caches)
+    def _take_back(self, length: int) -> None:
+        """Leave at most `length` tokens. The next pass reads any that are then missing."""
+        self._checkpoints = [point for point in self._checkpoints if point.length <= length]
+        if trim(self._cache, self._length - length):
+            self._length = length
+        elif self._tentative and self._mark <= length and self.trim_limit != 0:
+            self._tentative.keep([length - self._mark])
+            self._length = length
+        elif self._checkpoints and self.trim_limit != 0:
+            self._checkpoints[-1].restore()
+            self._length = self._checkpoints[-1].length
         else:
-            yield layer
+            self._start_over()
+
+    def _leave_checkpoint(self, length: int) -> None:
+        """A tuple does not say what is a guess, so hold the prompt's end and two late places."""
+        points = self._checkpoints
+        if self._forgets and (not points or length >= points[-1].length + _CHECKPOINT_SPACING):
+            points[1:] = [*points[1:][-1:], Checkpoint(self._cache, length)]
 
 
 @dataclass
@@ -122,18 +152,11 @@ class CausalLM(TextModel):
             return "greedy"
         if request.mode == "blocks":
             raise ValueError("mode blocks needs a diffusion model; use draft for this one")
-        cached = self.model()
-        usual: Mode = "draft" if cached.can_trim else "greedy"
-        mode = request.mode or ("canvas" if request.shapes_canvas else usual)
-        if mode != "greedy" and not cached.can_trim:
+        mode = request.mode or ("canvas" if request.shapes_canvas else "draft")
+        if mode == "canvas" and self.model().trim_limit == 0:
             raise ValueError(
-                f"mode {mode} takes back rejected tokens, which this model's recurrent cache "
-                "cannot do; use mode greedy"
-            )
-        if mode == "canvas" and cached.trim_limit is not None:
-            raise ValueError(
-                "mode canvas takes back tokens in every pass, which this model's sliding cache "
-                "cannot do once it is full; use mode draft"
+                "mode canvas takes back tokens in every pass, which this model cannot do; "
+                "use mode greedy"
             )
         return mode
 

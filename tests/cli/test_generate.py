@@ -123,20 +123,24 @@ def test_bad_input_is_one_line(llama, capsys, arguments, message):
     assert message in run(capsys, "generate", *arguments, "--model", llama).error()
 
 
-def test_a_sliding_cache_gets_drafts_but_no_canvas(capsys, tmp_path):
-    command = ("generate", PROMPT, "--model", saved_models.save_sliding_llama(tmp_path), "-m", 4)
-    assert run(capsys, *command, "--json").json()["mode"] == "draft"
-    assert "use mode draft" in run(capsys, *command, "--mode", "canvas").error()
+def test_a_sliding_cache_serves_every_mode(capsys, tmp_path):
+    command = ("generate", PROMPT, "--model", saved_models.save_sliding_llama(tmp_path), "-m", 16)
+    usual = run(capsys, *command, "--json").json()
+    assert usual["mode"] == "draft"
+    for mode in ("greedy", "canvas"):
+        assert run(capsys, *command, "--json", "--mode", mode).json()["text"] == usual["text"]
 
 
-def test_a_recurrent_cache_gets_no_drafts(generate, monkeypatch):
-    monkeypatch.setattr("mlx_lm.models.cache.KVCache.is_trimmable", lambda _: False)
-    assert generate("--json").json()["mode"] == "greedy"
-    assert "use mode greedy" in generate("--mode", "draft").error()
+def test_a_model_that_cannot_take_tokens_back_gets_no_canvas(generate, monkeypatch):
+    monkeypatch.setattr("mlx_lm.models.cache.KVCache.trim", lambda *_: 0)
+    assert "use mode greedy" in generate("--mode", "canvas").error()
 
 
 @pytest.mark.parametrize("mode", ["greedy", "draft", "canvas"])
-def test_timing_adds_no_wait(generate, mode):
+def test_timing_adds_no_wait(generate, mode, monkeypatch):
+    # Each command loads the model anew, and only one that drafts would check its rollback.
+    monkeypatch.setattr(causal, "draft_limit", lambda *_: 1000)
+
     def waits(max_tokens):
         with host_reads() as reads:
             output = generate("--json", "--mode", mode, "-m", max_tokens).json()

@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 from mlx_lm.generate import generate_step
-from mlx_lm.models import cache, llama4, mamba
+from mlx_lm.models import cache
 
 from mlx_commit.decoding import (
     ModelDrafter,
@@ -18,6 +18,7 @@ from mlx_commit.decoding.loops.repeats import is_loop
 from mlx_commit.integrations import causal
 from mlx_commit.integrations.causal import CachedModel, load_causal
 from tests.decoding.toys import host_reads
+from tests.integrations.architectures import build
 from tests.integrations.saved_models import save_llama, save_sliding_llama, smollm
 
 PROMPT = (5, 9, 20, 5, 9, 33, 5)
@@ -74,33 +75,6 @@ class Fed:
         return self.module(token_ids, cache=layers)
 
 
-@pytest.mark.parametrize(
-    "new_layer",
-    [
-        lambda: cache.QuantizedKVCache(32, 8),
-        lambda: cache.ChunkedKVCache(64),
-        lambda: cache.RotatingKVCache(20),
-        lambda: cache.CacheList(cache.RotatingKVCache(20)),
-    ],
-    ids=["quantised", "chunked", "sliding", "list"],
-)
-def test_drafts_run_on_every_cache_that_trims_and_never_start_over(tmp_path, new_layer):
-    module, fed = load_causal(save_llama(tmp_path, head_dim=32)).module, []
-    stopping = Stopping(30, max_repeats=None)
-    plain = decode_tokens(CachedModel(Fed(module, [], new_layer)), PROMPT, stopping).finish().result
-    text = (*PROMPT, *plain.token_ids)
-
-    def half_right(token_ids):
-        return (*text[len(token_ids) : len(token_ids) + 2], 0, 0)
-
-    model = CachedModel(Fed(module, fed, new_layer))
-    assert model.can_trim
-    drafted = decode_tokens(model, PROMPT, stopping, drafter=half_right).finish().result
-    assert drafted.token_ids == plain.token_ids
-    assert drafted.forward_passes <= plain.forward_passes - 6
-    assert fed == [len(PROMPT) - 1, *(len(step.proposal) for step in drafted.steps)]
-
-
 @pytest.mark.parametrize("noise", [0, 0.03], ids=["all kept", "some rejected"])
 def test_a_model_drafter_trims_both_caches_and_reads_back_once_a_round(tmp_path, noise):
     lm, small = (load_causal(save_llama(tmp_path / name)) for name in "ab")
@@ -118,23 +92,8 @@ def test_a_model_drafter_trims_both_caches_and_reads_back_once_a_round(tmp_path,
     assert result.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
     assert reads == ["tolist"] * (result.forward_passes - 1)
     assert 6 < result.forward_passes < 20 if noise else result.forward_passes == 6
-    assert max(fed[1:]) == 4
-    assert max(drafter_fed[1:]) <= 2
-
-
-def test_a_model_drafter_stops_at_a_window_and_refuses_a_recurrent_cache(tmp_path):
-    lm, fed = load_causal(save_llama(tmp_path)), []
-    sliding = CachedModel(Fed(lm.module, fed, lambda: cache.RotatingKVCache(16)))
-    decoding = decode_tokens(lm.model(), PROMPT, Stopping(16), drafter=ModelDrafter(sliding))
-    assert [step.length for step in decoding] == [4, 4, *[1] * 8]
-    assert sum(fed) < 16
-    recurrent = CachedModel(Fed(lm.module, [], lambda: cache.ArraysCache(1)))
-    for model, small, name in [
-        (recurrent, lm.model(), "the model"),
-        (lm.model(), recurrent, "the drafter"),
-    ]:
-        with pytest.raises(ValueError, match=f"recurrent cache of {name}"):
-            decode_tokens(model, PROMPT, Stopping(), drafter=ModelDrafter(small))
+    assert max(fed[fed.index(len(PROMPT) - 1) + 1 :]) == 4
+    assert max(drafter_fed[drafter_fed.index(len(PROMPT) - 1) + 1 :]) <= 2
 
 
 def test_the_next_pass_is_queued_before_this_one_is_read(tmp_path):
@@ -159,35 +118,9 @@ def test_queueing_ahead_changes_no_token_and_leaves_the_model_usable(tiny, windo
     assert run(model, Stopping(16)) == expected
 
 
-LLAMA4 = {
-    "model_type": "llama4_text",
-    "attention_bias": False,
-    "attention_chunk_size": 8,
-    "head_dim": 16,
-    "hidden_size": 32,
-    "interleave_moe_layer_step": 8,
-    "intermediate_size": 32,
-    "intermediate_size_mlp": 32,
-    "max_position_embeddings": 64,
-    "num_attention_heads": 2,
-    "num_experts_per_tok": 1,
-    "num_hidden_layers": 4,
-    "num_key_value_heads": 2,
-    "num_local_experts": 2,
-    "rms_norm_eps": 1e-5,
-    "rope_scaling": None,
-    "rope_theta": 1e4,
-    "use_qk_norm": True,
-    "vocab_size": 64,
-}
-
-
 def module_with(kind, folder):
-    mx.random.seed(0)
-    if kind == "chunked":
-        return llama4.Model(llama4.ModelArgs(LLAMA4, "llama4"))
-    if kind == "recurrent":
-        return mamba.Model(mamba.ModelArgs("mamba", 64, 16, 32, 4, 2, 3, False, True, 2))
+    if name := {"chunked": "llama4", "recurrent": "mamba"}.get(kind):
+        return build(name)
     new_layer = {
         "plain": cache.KVCache,
         "concatenating": cache.ConcatenateKVCache,

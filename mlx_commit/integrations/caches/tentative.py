@@ -24,6 +24,7 @@ MARKS: dict[type, type[Mark]] = {
     host.BatchRotatingKVCache: attention.Window,
     host.ArraysCache: Recurrent,
 }
+_BY_ROW = (host.BatchKVCache, host.BatchRotatingKVCache, host.ArraysCache)
 
 
 class Tentative:
@@ -71,6 +72,8 @@ class Tentative:
             raise ValueError(
                 f"each of {rows} rows keeps from 0 to {self._fed} tokens, not {list(counts)}"
             )
+        if min(counts) < max(counts) and any(type(m.layer) not in _BY_ROW for m in self._marks):
+            raise ValueError("rows keep different counts only in batched caches; merge them first")
         worked = self._take_back(counts) if min(counts) < self._fed else []
         self._marks, self._recurrent, self._is_open = [], [], False
         if worked:
@@ -87,6 +90,8 @@ class Tentative:
         again, inputs = Tentative(self._model, self._cache), mx.concatenate(self._inputs, axis=1)
         for first, last in pairwise(sorted({start, *counts})):
             again(inputs[:, first:last])
+            # One graph for several passes would let the ranks of a pipeline order them differently.
+            mx.async_eval([layer.state for layer in self._cache])
         again.keep([count - start for count in counts])
         return self._cache
 

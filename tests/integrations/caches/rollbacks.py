@@ -1,5 +1,6 @@
 """Random rounds of guessing and taking back, against each row read alone."""
 
+import itertools
 import random
 
 import mlx.core as mx
@@ -97,3 +98,14 @@ class Rows:
         for row, (place, count) in enumerate(zip(self.places, counts, strict=True)):
             assert_close(logits[row, :count], self.expected[row][place : place + count])
             self.places[row] += count
+
+
+def scripted_drafter(token_ids, right_counts):
+    """Drafts of four tokens, which follow `token_ids` for each of these counts in turn."""
+    counts = itertools.cycle(right_counts)
+
+    def draft(context):
+        right, ahead = next(counts), token_ids[len(context) : len(context) + 4]
+        return [*ahead[:right], *((x + 1) % VOCAB_SIZE for x in ahead[right:])]
+
+    return draft

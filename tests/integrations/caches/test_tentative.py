@@ -170,6 +170,14 @@ def test_bad_counts_leave_the_passes_open_and_keep_ends_them():
     assert cache[0].offset == 1
 
 
+def test_rows_that_share_an_offset_cannot_keep_different_counts():
+    model = model_with("plain")
+    tentative = Tentative(model, model.make_cache())
+    tentative(mx.array([[1, 2], [3, 4]]))
+    with pytest.raises(ValueError, match="only in batched caches"):
+        tentative.keep([1, 2])
+
+
 def watched():
     return nn.Conv1d.__call__, gated_delta.gated_delta_ops, gated_delta.gated_delta_kernel
 
