@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mlx import nn
 
-from mlx_commit import head_logprobs, token_logprobs
+from mlx_commit import head_logprobs, head_stats, token_logprobs, token_stats
 from mlx_commit.benchmark.timing import peak_bytes
 
 VOCAB = 131072
@@ -102,6 +102,18 @@ def test_memory_of_the_head(run):
     saving = 8 * peaks[plain] / peaks[long]
     run.judge(f"{HEAD}, 4096 positions: less memory than plain MLX", saving, "8 times its 512")
     run.judge(f"{HEAD}, 4096 positions: memory over 512 positions'", peaks[long] / peaks[short])
+
+
+def test_memory_of_an_entropy_bonus(run):
+    weight = normal((run.shape(1, 32768)[1], 16), mx.float32)
+    long, short = (normal((positions, 16), mx.float32) for positions in (2048, 512))
+    ours = mx.value_and_grad(lambda *x: head_stats(*x).entropy.sum(), (0, 1))
+    whole = mx.value_and_grad(lambda x, w: token_stats(x @ w.T).entropy.sum(), (0, 1))
+    assert agree(ours(short, weight), whole(short, weight), 1e-3)
+    peaks = [peak_bytes(partial(ours, hidden, weight)) for hidden in (long, short)]
+    run.note("the gradient of head_stats' entropy, 2048 x 32768: memory", peaks[0] / 1e6, " MB")
+    name = "the gradient of head_stats' entropy, 2048 positions: memory over 512's"
+    run.judge(name, peaks[0] / peaks[1])
 
 
 def test_time_of_the_head(run):
