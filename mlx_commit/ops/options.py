@@ -27,6 +27,7 @@ Op = TypeVar("Op", bound=Callable[..., Any])
 
 _SMALLEST_NORMAL = 2.0**-126
 _LARGEST = 2.0**126
+_LONGEST_REMEMBERED = 1024
 
 
 class Options(TypedDict, total=False):
@@ -272,6 +273,13 @@ def _in_float32(positive: float) -> float:
     return min(max(positive, _SMALLEST_NORMAL), _LARGEST)
 
 
-@lru_cache(maxsize=64)
 def _one_list(values: tuple[Any, ...], dtype: mx.Dtype) -> mx.array | None:
+    """Only short lists are remembered, or requests with long ones would fill the memory."""
+    return (_remembered_list if len(values) <= _LONGEST_REMEMBERED else _new_list)(values, dtype)
+
+
+def _new_list(values: tuple[Any, ...], dtype: mx.Dtype) -> mx.array | None:
     return mx.array([values], dtype) if values else None
+
+
+_remembered_list = lru_cache(maxsize=64)(_new_list)
