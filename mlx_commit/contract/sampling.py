@@ -30,7 +30,8 @@ SAMPLE_TOKENS = Kernel(
     outputs=(
         Output("sampled_ids", mx.int32, Extent.POSITION),
         Output("sampled_logprobs", mx.float32, Extent.POSITION, tolerance=LOG_TOLERANCE),
-        *TOP_TOKENS.outputs,
+        # No output may be empty, so at a count of 0 these have one blank entry.
+        *(replace(x, length=lambda _, settings: settings.count or 1) for x in TOP_TOKENS.outputs),
     ),
     work=replace(
         TOP_TOKENS.work,

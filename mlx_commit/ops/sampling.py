@@ -57,8 +57,7 @@ def sampled(
     source: Distribution, keys: mx.array | None, top: int = 0, processed: bool = False
 ) -> SampledTokens:
     """`sample_tokens` of a distribution whose edits and cutoff are prepared."""
-    # The kernel lists at least one token. However many are wanted, it is what draws.
-    count = top if 0 < top <= Size.MOST_TOP_TOKENS else 1
+    count = top if top <= Size.MOST_TOP_TOKENS else 0  # However many are wanted, the kernel draws.
     found = source.launch(SAMPLE_TOKENS, keys=keys, count=count, processed=bool(processed))
     ids, logprobs, stream = found.ids, found.logprobs, source.stream
     if not top:
@@ -67,7 +66,8 @@ def sampled(
     elif top > count:
         softcap = {"softcap": source["softcap"] or None}
         shown = source if processed else Distribution.of(_OP, source.logits, softcap, stream)
-        best, failed = shown.leaders(top), mx.isnan(logprobs, stream=stream)
+        best = shown.leaders(top)
+        failed = mx.expand_dims(mx.isnan(found.sampled_logprobs, stream=stream), -1, stream=stream)
         ids = mx.where(failed, -1, best.ids, stream=stream)
         logprobs = mx.where(failed, math.nan, best.logprobs, stream=stream)
     return SampledTokens(found.sampled_ids, found.sampled_logprobs, ids, logprobs)

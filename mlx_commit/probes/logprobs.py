@@ -161,6 +161,7 @@ CHECKS = [
         _SAMPLES,
         [
             Probe(Reporting(VOCAB, 1, 0, count=3), ["keys"]),
+            Probe(Reporting(VOCAB, 1, 0, count=0)),
             Probe(Reporting(VOCAB, 0.7, 0, count=256), ["keys"]),
             Probe(Reporting(VOCAB, 1, 30, count=9), [*EVERY_OPTION, "keys"]),
             Probe(Reporting(VOCAB, 1, 30, count=9, processed=True), EVERY_OPTION),

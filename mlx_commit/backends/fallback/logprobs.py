@@ -83,7 +83,12 @@ def _reported(
     shown, usable = drawn, drawn.mass > 0
     if not settings.processed:
         shown = Softmax(type(given)(given.logits), Scaling(settings.vocab, 1, settings.softcap))
-    best, (logprobs, _) = _leaders(shown, settings.count), _logprobs(shown, ids)
+    logprobs, _ = _logprobs(shown, ids)
+    if settings.count:
+        best = _leaders(shown, settings.count)
+    else:
+        blank = mx.full(ids.shape, math.nan)
+        best = {"ids": mx.full(ids.shape, -1), "logprobs": blank, "leading_logits": blank}
     best["ids"] = mx.where(mx.logical_and(usable, shown.mass > 0), best["ids"], -1)
     best["logprobs"] = mx.where(usable, best["logprobs"], math.nan)
     return {
