@@ -16,11 +16,17 @@ def dispatch(
     fused: bool = True,
 ) -> Results:
     """Run a kernel. ``fused=False`` sends a rare argument form to the fallback."""
+    results = dispatch_fused(kernel, operands, settings, stream) if fused else None
+    return results or fallback.launch(kernel, operands, settings, stream)
+
+
+def dispatch_fused(
+    kernel: Kernel, operands: Operands, settings: Structure, stream: StreamOrDevice
+) -> Results | None:
+    """Run a kernel, or give None if only the fallback can."""
     name, forced = choose(stream)
-    if fused and name != FALLBACK and not kernel.is_empty(operands):
-        backend = BACKENDS[name]
-        target = backend.device if stream is None else stream
-        results = backend.launch(kernel, operands, settings, target, forced)
-        if results is not None:
-            return results
-    return fallback.launch(kernel, operands, settings, stream)
+    if name == FALLBACK or kernel.is_empty(operands):
+        return None
+    backend = BACKENDS[name]
+    target = backend.device if stream is None else stream
+    return backend.launch(kernel, operands, settings, target, forced)

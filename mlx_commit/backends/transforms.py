@@ -1,14 +1,17 @@
 """The rules for vmap, vjp, jvp and shapeless compile that all fused backends share."""
 
+import math
 from collections.abc import Callable, Sequence
 from ctypes import Structure
 from typing import Any
 
 import mlx.core as mx
 
-from ..contract.logits import Scaling
+from ..contract.logits import EVERY_OPTION, Scaling
+from ..contract.logprobs import TOKEN_LOGPROBS
 from ..contract.schema import Extent, Kernel, Operands, Results, Shape
 from . import fallback
+from .fallback.masks import packed_flags
 
 # Runs a kernel with the settings of the call that is being transformed.
 Relaunch = Callable[[Kernel, Operands], Results]
@@ -59,7 +62,7 @@ def vjp(
         )
         del sources[first]
     if kernel.differentiable and sources:
-        function, targets = _smooth_part(kernel, settings, operands, list(sources), found)
+        function, targets = _smooth_part(launch, kernel, settings, operands, list(sources), found)
         given = kernel.Results(*cotangents)
         _, pulled = mx.vjp(function, [*sources.values()], [getattr(given, y) for y in targets])
         results.update(zip(sources, pulled, strict=True))
@@ -80,25 +83,46 @@ def jvp(
     sources = {name: x for name, x in _floats(operands).items() if name in moving}
     if kernel.differentiable and sources:
         found = kernel.Results._make(map(mx.stop_gradient, outputs))
-        function, targets = _smooth_part(kernel, settings, operands, list(sources), found)
+        function, targets = _smooth_part(launch, kernel, settings, operands, list(sources), found)
         _, pushed = mx.jvp(function, [*sources.values()], [moving[name] for name in sources])
         results.update(zip(targets, pushed, strict=True))
     return [*results.values()]
 
 
 def _smooth_part(
-    kernel: Kernel, settings: Structure, operands: Operands, sources: list[str], chosen: Results
+    launch: Relaunch,
+    kernel: Kernel,
+    settings: Structure,
+    operands: Operands,
+    sources: list[str],
+    chosen: Results,
 ) -> tuple[Callable[..., list[mx.array]], list[str]]:
     """The fallback as a function from the named operands to its float outputs, and their names."""
-    targets = list(_floats(chosen))
+    targets, masks = list(_floats(chosen)), _masks_for_cutoff(launch, operands)
 
     def function(*floats: mx.array) -> list[mx.array]:
-        replaced = operands._replace(**dict(zip(sources, floats, strict=True)))
+        replaced = operands._replace(**dict(zip(sources, floats, strict=True)) | masks)
         results = fallback.launch(kernel, replaced, settings, chosen=chosen)
         # MLX would pass over an output that ends in a stop_gradient, but not over its cotangent.
         return [getattr(results, name) * 1 for name in targets]
 
     return function, targets
+
+
+def _masks_for_cutoff(launch: Relaunch, operands: Operands) -> dict[str, Any]:
+    """Operands that tell the fallback which tokens a fused kernel keeps, where its cutoff cannot.
+
+    The fallback rounds an adjusted logit in its own way, and could lose the token on the cutoff.
+    """
+    given = {name: x for name, x in operands._asdict().items() if x is not None}
+    if "cutoff" not in given or "adjusted_ids" not in given:
+        return {}
+    fixed = {x: mx.stop_gradient(given[x]) for x in ("logits", *EVERY_OPTION) if x in given}
+    shape = operands.logits.shape
+    every_id = mx.broadcast_to(mx.arange(shape[-1]), shape)
+    logprobs = launch(TOKEN_LOGPROBS, TOKEN_LOGPROBS.Operands(token_ids=every_id, **fixed)).logprobs
+    # An unusable position has NaN throughout. It keeps no token, and so stays unusable.
+    return {"allowed": packed_flags(logprobs > -math.inf), "cutoff": None}
 
 
 def _floats(arrays: Any) -> dict[str, mx.array]:

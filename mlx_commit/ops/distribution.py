@@ -1,18 +1,19 @@
 """Logits with their options, and the launches that prepare those for a kernel."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from ctypes import Structure
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import mlx.core as mx
 
-from ..backends.dispatch import dispatch
+from ..backends.dispatch import dispatch, dispatch_fused
 from ..backends.streams import StreamOrDevice
 from ..contract import KERNELS
 from ..contract.constants import LOGIT_TYPES, Size
 from ..contract.logits import FIND_CUTOFF, MARK_TOKENS
 from ..contract.logprobs import TOP_TOKENS
-from ..contract.schema import Kernel, Results, fields_of
+from ..contract.schema import Kernel, Operands, Results, fields_of
 from .arguments import describe
 from .options import FILTERS, OFF, PENALTIES, checked_options
 
@@ -28,11 +29,21 @@ _NAMES = frozenset(
 
 @dataclass(slots=True)
 class Distribution:
-    """Numbers and arrays by name. A kernel takes those that it declares as settings or operands."""
+    """Numbers and arrays by name. A kernel takes those that it declares as settings or operands.
+
+    Each backend rounds an adjusted logit in its own way, and would lose the token that sits on
+    another's cutoff. So whichever finds such a cutoff is the only one that reads it.
+
+    Attributes:
+        is_pure: Pure MLX runs every launch.
+        pure_cutoff: Finds in pure MLX the cutoff that a fused kernel has found.
+    """
 
     numbers: dict[str, Any]
     arrays: dict[str, mx.array]
     stream: StreamOrDevice
+    is_pure: bool = False
+    pure_cutoff: Callable[[], mx.array] | None = None
 
     @classmethod
     def of(
@@ -87,13 +98,25 @@ class Distribution:
             else:
                 numbers[name] = value
                 arrays.pop(name, None)
-        return type(self)(numbers, arrays, self.stream)
+        pure_cutoff = None if "cutoff" in values else self.pure_cutoff
+        return type(self)(numbers, arrays, self.stream, self.is_pure, pure_cutoff)
 
     def launch(self, kernel: Kernel, fused: bool = True, **values: Any) -> Results:
         given = self.changed(**values) if values else self
-        operands = kernel.Operands(*map(given.arrays.get, kernel.Operands._fields))
-        settings = kernel.settings(*map(given.numbers.__getitem__, fields_of(kernel.settings)))
-        return dispatch(kernel, operands, settings, self.stream, fused)
+        found = given.launch_fused(kernel) if fused else None
+        return found or dispatch(kernel, *given.in_pure_mlx()._call(kernel), self.stream, False)
+
+    def launch_fused(self, kernel: Kernel) -> Results | None:
+        """None if only pure MLX can run it."""
+        return None if self.is_pure else dispatch_fused(kernel, *self._call(kernel), self.stream)
+
+    def in_pure_mlx(self) -> Self:
+        own = self if self.pure_cutoff is None else self.changed(cutoff=self.pure_cutoff())
+        return type(self)(own.numbers, own.arrays, self.stream, is_pure=True)
+
+    def _call(self, kernel: Kernel) -> tuple[Operands, Structure]:
+        operands = kernel.Operands(*map(self.arrays.get, kernel.Operands._fields))
+        return operands, kernel.settings(*map(self.numbers.__getitem__, fields_of(kernel.settings)))
 
     def edited(self) -> Self:
         """With the masks and adjustments that the lists of ids stand for."""
@@ -109,11 +132,22 @@ class Distribution:
         """With the cutoff of the filters. The edits come first."""
         if not any(map(self.is_on, FILTERS)):
             return self
-        found = self.launch(FIND_CUTOFF)
+        fused = self.launch_fused(FIND_CUTOFF)
+        found = fused or self.launch(FIND_CUTOFF, False)
         all_valid = self.arrays.keys().isdisjoint(FILTERS)
         return self.changed(
             min_p=0.0, cutoff=found.least_kept, unfiltered=None if all_valid else found.unfiltered
-        )
+        ).with_origin(fused is not None, lambda: self.launch(FIND_CUTOFF, False).least_kept)
+
+    def with_origin(self, is_fused: bool, pure_cutoff: Callable[[], mx.array]) -> Self:
+        """Note which backend has found the cutoff, if that matters."""
+        if not self.adjusts:
+            return self
+        return replace(self, pure_cutoff=pure_cutoff) if is_fused else replace(self, is_pure=True)
+
+    def under_top_k(self) -> Self:
+        """Promise that every row with a top_p has a top_k, which spares a GPU a wide search."""
+        return self.changed(top_k=1).changed(top_k=self["top_k"])  # An array outranks the number.
 
     def filtered(self) -> Self:
         return self.edited().cut()

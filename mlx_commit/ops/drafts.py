@@ -1,6 +1,6 @@
 """Speculative sampling: how many drafted tokens to keep, so that they follow the target."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Unpack
 
 import mlx.core as mx
@@ -9,6 +9,7 @@ from ..backends.streams import StreamOrDevice
 from ..contract.constants import INT32_MAX, LOGIT_TYPES
 from ..contract.drafts import DRAFT_LENGTHS, SETTLE_BLOCKS, SETTLE_DRAFTS
 from ..contract.logits import TOKEN_STATS
+from ..contract.schema import Kernel, Results
 from .arguments import all_integers, by_row, describe, integer, require_shape, stop_ids_by_row
 from .distribution import Distribution
 from .drawing import checked_keys
@@ -95,7 +96,14 @@ def verify_drafts(
     else:
         target, drafter = _both(target, draft_logits, draft_temperature, options.get("top_k"))
     return verified(
-        target, draft_ids, drafter, keys, method=method, stop_ids=stop_ids, max_length=max_length
+        target,
+        draft_ids,
+        drafter,
+        keys,
+        method=method,
+        stop_ids=stop_ids,
+        max_length=max_length,
+        draft_temperature=draft_temperature,
     )
 
 
@@ -108,35 +116,49 @@ def verified(
     method: str = "token",
     stop_ids: mx.array | None = None,
     max_length: int | mx.array | None = None,
+    draft_temperature: Number | None = None,
 ) -> VerifiedDrafts:
     """`verify_drafts` of distributions whose filters have become cutoffs. It checks nothing.
 
     Each has its own logits, temperature and cutoff. They must share their edits and softcap.
+    Without a drafter, ``draft_temperature`` only makes a row unusable if it is out of range.
     """
     drafts = draft_ids if draft_ids.size else None
-    target = target.changed(draft_vocab=0, draft_temperature=0.0, max_length=INT32_MAX)
-    described: dict[str, Any] = {}
-    if drafter is not None:
-        found = drafter.launch(TOKEN_STATS)
-        described = {
-            "draft_logits": drafter.logits,
-            "draft_vocab": drafter.logits.shape[-1],
-            "draft_temperature": drafter["temperature"],
-            "draft_peak": found.peak,
-            "draft_confidence": found.greedy_confidence,
-            "draft_cutoff": drafter["cutoff"],
-        }
-    token_ids = target.launch(
-        _METHODS[method], keys=keys, draft_ids=drafts, attempts=_ATTEMPTS, **described
-    ).token_ids
-    lengths = target.launch(
-        DRAFT_LENGTHS,
-        token_ids=token_ids,
-        draft_ids=drafts,
-        stop_ids=stop_ids,
-        max_length=INT32_MAX if max_length is None else max_length,
-    ).lengths
-    return VerifiedDrafts(token_ids, lengths)
+    target = target.changed(keys=keys, draft_ids=drafts, attempts=_ATTEMPTS)
+    target = target.changed(draft_vocab=0, draft_temperature=0.0)
+    if draft_temperature is not None:
+        target = target.changed(draft_temperature=draft_temperature)
+    settled = _settled(Distribution.launch_fused, _METHODS[method], target, drafter)
+    if settled is None:  # The drafter's peak, like a cutoff, is only for the backend that found it.
+        drafter = None if drafter is None else drafter.in_pure_mlx()
+        settled = _settled(Distribution.launch, _METHODS[method], target.in_pure_mlx(), drafter)
+    token_ids = settled.token_ids
+    target = target.changed(token_ids=token_ids, stop_ids=stop_ids, max_length=INT32_MAX)
+    if max_length is not None:
+        target = target.changed(max_length=max_length)
+    return VerifiedDrafts(token_ids, target.launch(DRAFT_LENGTHS).lengths)
+
+
+def _settled(
+    launch: Callable[[Distribution, Kernel], Results],
+    kernel: Kernel,
+    target: Distribution,
+    drafter: Distribution | None,
+) -> Results:
+    """None if `launch` gives that."""
+    if drafter is None:
+        return launch(target, kernel)
+    if (found := launch(drafter, TOKEN_STATS)) is None:
+        return None
+    described = target.changed(
+        draft_logits=drafter.logits,
+        draft_vocab=drafter.logits.shape[-1],
+        draft_temperature=drafter["temperature"],
+        draft_peak=found.peak,
+        draft_confidence=found.greedy_confidence,
+        draft_cutoff=drafter["cutoff"],
+    )
+    return launch(described, kernel)
 
 
 def _check_draft_logits(logits: Any, shape: tuple[int, ...]) -> None:

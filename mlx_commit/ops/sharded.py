@@ -97,8 +97,9 @@ class Shard(NamedTuple):
             return self
         top_k, min_p = self.setting("top_k"), self.setting("min_p")
         count = Size.MOST_TOP_TOKENS.value if varies(top_k) else max(top_k, 1)
-        source = source.changed(min_p=0.0)
-        own = source.leaders(count).leading_logits.reshape(-1, count)
+        uncut = source.changed(min_p=0.0, count=count)
+        fused = uncut.launch_fused(TOP_TOKENS) if count <= Size.MOST_TOP_TOKENS else None
+        own = (fused or uncut.launch(TOP_TOKENS, False)).leading_logits.reshape(-1, count)
         logits = mx.flatten(self.exchange(logits=own)["logits"], 1)
 
         best = logits.max(axis=1, keepdims=True)
@@ -112,7 +113,15 @@ class Shard(NamedTuple):
         unfiltered = mx.where(valid, mx.full(best.shape, -math.inf), math.nan)
         shape = source.logits.shape[:-1]
         cutoffs = {"cutoff": mx.maximum(cutoff, unfiltered), "unfiltered": unfiltered}
-        source = source.changed(**{name: x.reshape(shape) for name, x in cutoffs.items()})
+        cut = uncut.changed(**{name: x.reshape(shape) for name, x in cutoffs.items()})
+
+        def pure_cutoff() -> mx.array:
+            """Moved with the token that sits on it, if any. That takes no further exchange."""
+            again = uncut.launch(TOP_TOKENS, False).leading_logits.reshape(-1, count)
+            on_it = mx.where(mx.equal(own, cutoffs["cutoff"]), again, math.inf).min(axis=1)
+            return mx.where(on_it < math.inf, on_it, cutoffs["cutoff"][:, 0]).reshape(shape)
+
+        source = cut.with_origin(fused is not None, pure_cutoff)
         return self._replace(source=source, last_exchange=logits)
 
 

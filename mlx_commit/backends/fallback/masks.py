@@ -33,13 +33,24 @@ def unpacked(words: mx.array, vocab: int) -> mx.array:
     return mx.pad(flags, [(0, 0), (0, missing)]) if missing > 0 else flags[:, :vocab]
 
 
+def packed_flags(flags: mx.array) -> mx.array:
+    """The reverse of `unpacked`, for flags of any leading shape."""
+    flags = flags.reshape(-1, flags.shape[-1])
+    flags = mx.pad(flags, [(0, 0), (0, -flags.shape[1] % Size.MASK_WORD)])
+    return (flags.reshape(len(flags), -1, Size.MASK_WORD) * _bits()).sum(axis=2)
+
+
+def _bits() -> mx.array:
+    return mx.array([1 << bit for bit in range(Size.MASK_WORD)], mx.uint32)
+
+
 def packed(ids: mx.array, vocab: int) -> mx.array:
     """The mask of each row's ids. Those outside the vocabulary are passed over."""
     words = -(-vocab // Size.MASK_WORD)
     ids = mx.sort(mx.where(all_of(ids >= 0, ids < vocab), ids, -1).astype(mx.int32), axis=1)
     is_new = ids > mx.pad(ids[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
     ids = mx.maximum(ids, 0)
-    bits = mx.array([1 << bit for bit in range(Size.MASK_WORD)], mx.uint32)[ids % Size.MASK_WORD]
+    bits = _bits()[ids % Size.MASK_WORD]
     places = ids // Size.MASK_WORD + words * mx.arange(len(ids))[:, None]
     blank = mx.zeros(len(ids) * words, mx.uint32)
     return blank.at[places].add(bits * is_new).reshape(-1, words)
