@@ -1,5 +1,6 @@
 """What `token_stats` takes beyond the options: what to draw with, and what to report."""
 
+import math
 from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
@@ -35,6 +36,10 @@ class Draw(NamedTuple):
             score_temperature = checked_temperature(
                 op, "score_temperature", score_temperature, batch, stream
             )
+            if isinstance(drawn_at := source["temperature"], mx.array):
+                # A row whose own temperature is out of range stays unusable.
+                is_valid = mx.greater_equal(drawn_at, 0, stream=stream)
+                score_temperature = mx.where(is_valid, score_temperature, math.nan, stream=stream)
         if token_ids is not None:
             require_shape(op, "token_ids", token_ids, shape)
             if not all_integers(token_ids):

@@ -19,6 +19,7 @@ from mlx_commit import (
     token_probabilities,
     token_stats,
     top_two_margin,
+    verify_drafts,
 )
 
 from .arrays import INF, NAN, assert_same, leaves, to_mlx
@@ -104,8 +105,8 @@ def test_a_bad_entry_spoils_its_row_alone(name, recent_ids):
     logits = mx.random.normal((len(values), 2, 50), key=mx.random.key(0))
     keys = mx.random.split(mx.random.key(1), len(values))
     options = {"recent_ids": recent_ids, "suppress_ids": [3, 49]}
-    for unfiltered in (False, True):
-        options["score_unfiltered"] = unfiltered
+    for unfiltered, score_temperature in (False, None), (True, None), (True, 0.5):
+        options |= {"score_unfiltered": unfiltered, "score_temperature": score_temperature}
         stats = token_stats(logits, key=keys, **options, **{name: mx.array(values)})
         alone = token_stats(logits[:1], key=keys[:1], **options, **{name: values[0]})
         assert_same(rows(stats, slice(1)), alone, atol=2e-6)
@@ -113,6 +114,14 @@ def test_a_bad_entry_spoils_its_row_alone(name, recent_ids):
         assert all(((x >= 0) & (x < 50)).all() for x in stats if x.dtype == mx.int32)
     spoiled = token_probabilities(logits, recent_ids=recent_ids, **{name: mx.array(values)})
     assert mx.isnan(spoiled).all(axis=(1, 2)).tolist() == [False] + [True] * (len(values) - 1)
+
+
+@about_types
+def test_a_bad_draft_temperature_spoils_its_row_even_where_drafts_count_as_certain():
+    logits, ids = mx.zeros((3, 2, 50), mx.bfloat16), mx.zeros((3, 1), mx.int32)
+    options = {"temperature": 0, "draft_temperature": mx.array([1, -1, NAN])}
+    for draft_logits in (None, logits[:, :1]):
+        assert verify_drafts(logits, ids, draft_logits, **options).lengths.tolist() == [2, 0, 0]
 
 
 @pytest.mark.parametrize("dtype", [mx.uint8, mx.uint32, mx.int64], ids=str)
