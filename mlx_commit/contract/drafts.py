@@ -16,14 +16,14 @@ from dataclasses import replace
 import mlx.core as mx
 
 from .constants import GpuSize
-from .logits import FILTERED, KEYS, ON_LOGITS, Scaling
+from .logits import FILTERED, KEYS, ON_LOGITS, Scaling, tiles_of
 from .policy import LIGHT_ROWS, STOP_IDS, TOKEN_IDS
-from .schema import Extent, Kernel, Operand, Operands, Output, setting_by_row
+from .schema import Extent, Kernel, Operand, Operands, Output, Threads, Work, setting_by_row
 
 
 class Redrawing(Scaling):
     _fields_ = (
-        # How many draws from the target are tried, before a whole pass works out its excess.
+        # How many draws from the target are tried, before a pass over all tiles finds its excess.
         ("attempts", c_int32),
         ("draft_vocab", c_int32),
         ("draft_temperature", c_float),  # At 0 the drafts are certain.
@@ -38,26 +38,71 @@ def _of_drafts(name: str, dtype: mx.Dtype, exact: bool = True) -> Operand:
     return Operand(name, dtype, Extent.ROW, optional=True, exact=exact, length=_drafts)
 
 
+_INPUTS = (
+    *FILTERED,
+    KEYS,
+    _of_drafts("draft_ids", mx.int32, exact=False),
+    replace(
+        _of_drafts("draft_logits", mx.bfloat16, exact=False),
+        in_place=True,
+        length=lambda given, settings: _drafts(given) * settings.draft_vocab,
+    ),
+    # The drafter's highest logit and its probability. Where that is NaN, the draft is certain.
+    _of_drafts("draft_peak", mx.float32),
+    _of_drafts("draft_confidence", mx.float32),
+    _of_drafts("draft_cutoff", mx.float32),
+    setting_by_row("draft_temperature", mx.float32),
+)
+
+# On a GPU, a draw takes two stages. kernels/drafts.h has the records that they leave.
+_TRIALS = Operand("trials", mx.uint32, Extent.POSITION, optional=True)
+_EXCESSES = Operand("excesses", mx.uint32, Extent.POSITION, optional=True)
+
+TRY_DRAFTS = Kernel(
+    "try_drafts",
+    Redrawing,
+    _INPUTS,
+    (Output("new_trials", mx.uint32, Extent.POSITION, length=lambda *_: 2, feeds="trials"),),
+    ON_LOGITS,
+    is_stage=True,
+)
+TRY_BLOCKS = replace(TRY_DRAFTS, name="try_blocks")
+
+RACE_EXCESS = Kernel(
+    "race_excess",
+    Redrawing,
+    _INPUTS,
+    outputs=(
+        Output(
+            "new_excesses",
+            mx.uint32,
+            Extent.POSITION,
+            length=lambda given, _: 3 * tiles_of(given),
+            feeds="excesses",
+        ),
+    ),
+    work=replace(
+        ON_LOGITS, threads=Threads.SIMDGROUP_PER_TILE, staged=(*ON_LOGITS.staged, _TRIALS)
+    ),
+    is_stage=True,
+)
+
+
+def _settling(trying: Kernel, phases: int) -> Work:
+    def stages(given: Operands, settings: Redrawing) -> list[Kernel]:
+        drawing = [] if given.keys is None else [trying, RACE_EXCESS]
+        return [*ON_LOGITS.stages(given, settings), *drawing]
+
+    staged = *RACE_EXCESS.work.staged, _EXCESSES
+    return replace(ON_LOGITS, scratch=1, phases=phases, stages=stages, staged=staged)
+
+
 SETTLE_DRAFTS = Kernel(
     "settle_drafts",
     Redrawing,
-    inputs=(
-        *FILTERED,
-        KEYS,
-        _of_drafts("draft_ids", mx.int32, exact=False),
-        replace(
-            _of_drafts("draft_logits", mx.bfloat16, exact=False),
-            in_place=True,
-            length=lambda given, settings: _drafts(given) * settings.draft_vocab,
-        ),
-        # The drafter's highest logit and its probability. Where that is NaN, the draft is certain.
-        _of_drafts("draft_peak", mx.float32),
-        _of_drafts("draft_confidence", mx.float32),
-        _of_drafts("draft_cutoff", mx.float32),
-        setting_by_row("draft_temperature", mx.float32),
-    ),
+    _INPUTS,
     outputs=(Output("token_ids", mx.int32, Extent.POSITION),),  # -1 at an unusable position
-    work=replace(ON_LOGITS, scratch=1),
+    work=_settling(TRY_DRAFTS, phases=1),
 )
 
 
@@ -70,7 +115,7 @@ SETTLE_BLOCKS = replace(
     name="settle_blocks",
     # A row that draws has -1 after its last token. `notes` is the kernel's own working space.
     outputs=(*SETTLE_DRAFTS.outputs, Output("notes", mx.float32, Extent.POSITION, length=_notes)),
-    work=replace(SETTLE_DRAFTS.work, phases=2),
+    work=_settling(TRY_BLOCKS, phases=2),
 )
 
 

@@ -118,7 +118,7 @@ _PARTIALS = Operand("partials", mx.uint32, Extent.POSITION, optional=True)
 _FEWEST_POSITIONS_THAT_FILL_A_GPU = 16
 
 
-def _tiles(operands: Operands) -> int:
+def tiles_of(operands: Operands) -> int:
     return int(-(-operands.logits.shape[-1] // GpuSize.TILE))
 
 
@@ -126,7 +126,7 @@ _NEW_SUMMARIES = Output(
     "new_summaries",
     mx.float32,
     Extent.POSITION,
-    length=lambda given, _: 3 * _tiles(given),
+    length=lambda given, _: 3 * tiles_of(given),
     feeds="summaries",
 )
 _BY_TILES = Work(Unit.POSITION, Threads.SIMDGROUP_PER_TWO_TILES, grain=0)
@@ -179,12 +179,11 @@ def _summarizing(operands: Operands, settings: Scaling) -> list[Kernel]:
 def _searching(operands: Operands, settings: Filters) -> list[Kernel]:
     """Without top_k, the search reads most tiles, which is too much for one core of a GPU.
 
-    Filters by row belong to a server, whose launches must not change with its batch.
+    Beside a top_k by row, a setting above 0 says that every row with top_p has a top_k.
     """
-    by_row = operands.top_k is not None or operands.top_p is not None
-    has_nucleus = settings.top_p < 1 and not settings.top_k and not by_row
+    has_nucleus = (operands.top_p is not None or settings.top_p < 1) and not settings.top_k
     is_small = math.prod(operands.logits.shape[:-1]) < _FEWEST_POSITIONS_THAT_FILL_A_GPU
-    if not (has_nucleus and is_small and _tiles(operands) >= GpuSize.PARTS):
+    if not (has_nucleus and is_small and tiles_of(operands) >= GpuSize.PARTS):
         return [SUMMARIZE_TILES]
     # A pass settles 8 bits of the cutoff.
     dtype = mx.float32 if operands.adjusted is not None else operands.logits.dtype

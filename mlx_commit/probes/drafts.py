@@ -66,9 +66,10 @@ _NO_EXCESS: Samples = {
 _PLAIN = Probe(_redrawing(32), ["keys", *_DRAFTER, "draft_temperature"])
 _EDITED = Probe(_redrawing(0, 30), [*EVERY_OPTION, "keys", *_DRAFTER, "draft_cutoff"], strided=True)
 _WITHOUT_DRAFTS = (
-    Probe(Redrawing(VOCAB, 0, 0)),
+    Probe(Redrawing(VOCAB, 0, 0), strided=True),
+    long_probe(Redrawing(LONG_VOCAB, 0, 0)),
     *odd_probes(_redrawing(32), keys=TWO_KEYS),
-    long_probe(_redrawing(32, vocab=LONG_VOCAB), keys=[[9, 0]]),
+    long_probe(_redrawing(0, vocab=LONG_VOCAB), keys=[[9, 0]]),
 )
 
 _CHAINS = 24

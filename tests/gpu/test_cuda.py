@@ -55,6 +55,9 @@ def test_compiles_without_warnings_or_spills(name):
         ("token_stats", "cut_tiles"),
         ("find_cutoff", "narrow_nucleus"),
         ("sample_tokens", "summarize_twice"),
+        ("settle_drafts", "try_drafts"),
+        ("settle_drafts", "race_excess"),
+        ("settle_blocks", "try_blocks"),
     ],
 )
 def test_the_other_stages_compile_too(name, stage):

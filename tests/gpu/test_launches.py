@@ -15,6 +15,7 @@ from mlx_commit.backends.gpu.sources import KERNEL_FOLDER, kernel_source
 from mlx_commit.contract import KERNELS
 from mlx_commit.contract.acceptance import ACCEPT_RANKED, ACCEPT_THRESHOLD
 from mlx_commit.contract.constants import GpuSize
+from mlx_commit.contract.drafts import RACE_EXCESS, TRY_BLOCKS, TRY_DRAFTS
 from mlx_commit.contract.logits import (
     CUT_TILES,
     NARROW_NUCLEUS,
@@ -24,6 +25,7 @@ from mlx_commit.contract.logits import (
     Drawing,
 )
 from mlx_commit.contract.policy import COMMIT_CONFIDENCE, Confidence
+from mlx_commit.ops.distribution import Distribution
 from tests.gpu.recording import launches, retyped_probes
 from tests.gpu.simulated import simulated_backend, simulated_metal
 from tests.gpu.walking import ON_LOGITS
@@ -148,7 +150,8 @@ def test_a_launch_fits_the_buffers_that_metal_has(kernel):
 
 
 def test_only_the_prelude_differs():
-    for kernel in (*KERNELS.values(), SUMMARIZE_TILES, SUMMARIZE_TWICE, CUT_TILES, NARROW_NUCLEUS):
+    stages = SUMMARIZE_TILES, SUMMARIZE_TWICE, CUT_TILES, NARROW_NUCLEUS
+    for kernel in (*KERNELS.values(), *stages, TRY_DRAFTS, TRY_BLOCKS, RACE_EXCESS):
         (metal, metal_body), (cuda, cuda_body) = (
             kernel_source(kernel, dialect.prelude) for dialect in (METAL, CUDA)
         )
@@ -179,11 +182,23 @@ def test_min_p_alone_needs_no_search(simulator):
 
 def test_top_p_is_spread_over_the_gpu_where_positions_are_few(simulator):
     assert launched(simulator, (1, 32768), top_p=0.9).count("narrow_nucleus") == 2
+    by_row = {"top_p": mx.array([0.9, 1.0]), "top_k": mx.array([0, 5])}
+    assert launched(simulator, (2, 32768), **by_row).count("narrow_nucleus") == 2
     assert "narrow_nucleus" not in launched(simulator, (1, 32768), top_p=0.9, top_k=5)
     assert "narrow_nucleus" not in launched(simulator, (16, 32768), top_p=0.1)
 
 
-def test_a_servers_launches_do_not_change_with_its_batch():
+def test_a_promise_of_top_k_in_every_row_spares_the_passes(simulator):
+    logits = mx.random.normal((2, 32768), key=mx.random.key(0)).astype(mx.bfloat16)
+    options = {"top_p": mx.array([0.9, 1.0]), "top_k": mx.array([7, 0])}
+    source = Distribution.of("test", logits, options, None)
+    wanted = source.cut()["cutoff"].tolist()
+    simulator.launches.clear()
+    assert source.under_top_k().cut()["cutoff"].tolist() == wanted
+    assert simulator.launches == ["mlx_commit_summarize_tiles", "mlx_commit_find_cutoff"]
+
+
+def test_only_the_search_of_a_small_batch_adds_to_a_servers_launches():
     def count(batch):
         logits, ids = mx.zeros((batch, 2, 32768), mx.bfloat16), mx.zeros((batch, 9), mx.int32)
         options = dict.fromkeys(["suppress_ids", "recent_ids", "generated_ids"], ids)
@@ -200,11 +215,13 @@ def test_a_servers_launches_do_not_change_with_its_batch():
         for outputs in found:
             simulator.launches.clear()
             mx.eval(outputs)
-            counts.append(len(simulator.launches))
+            passes = simulator.launches.count("mlx_commit_narrow_nucleus")
+            counts.append((len(simulator.launches) - passes, passes))
         return counts
 
     with simulated_metal() as simulator, mlx_commit.use_backend("metal"):
-        assert count(1) == count(16) == [5, 10]
+        assert count(1) == [(5, 4), (12, 8)]
+        assert count(16) == [(5, 0), (12, 0)]
 
 
 def test_after_warming_up_a_server_compiles_and_checks_nothing():
