@@ -44,10 +44,14 @@ def without_evaluation():
 
 
 def test_the_graph_of_a_batch(run):
+    def nodes(step):
+        mx.random.seed(0)  # Or a graph would hold the splits of the key before it.
+        return graph_nodes(step)
+
     with patch("mlx_lm") as applied:
         steps = [step_of(own_samplers(count)) for count in (2, 32)]
         with without_evaluation():
-            few, many = (graph_nodes(step) for step in steps)
+            few, many = map(nodes, steps)
     assert applied.served.total() == 2 and many["CustomKernel"]
     run.judge(
         "a patched mlx-lm step: graph nodes at 32 requests over 2", many.total() / few.total()

@@ -1,7 +1,7 @@
 """The one draw that stands in for the hosts' samplers, with each row's own settings."""
 
 import math
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -45,7 +45,7 @@ class HostRows(NamedTuple):
 
     temperature: mx.array
     top_p: mx.array | None  # of the rows that need a search of the vocabulary for it
-    top_p_of_leaders: mx.array | None  # [rows, 1], of those whose top_k spares them the search
+    log_top_p: mx.array | None  # [rows, 1], of those whose top_k spares them the search
     log_min_p: mx.array | None
     top_k: mx.array | None  # [rows, 1]
     leaders: int  # How many of the best tokens the filters look at.
@@ -63,7 +63,8 @@ def row_settings(requests: tuple[HostSampling, ...]) -> HostRows:
     ranked = [bool(k) and not top_p_last[0] for k in top_k]
     searched_p = [1.0 if is_ranked else p for p, is_ranked in zip(top_p, ranked, strict=True)]
     ranked_p = [
-        [p if is_ranked and p < 1 else math.inf] for p, is_ranked in zip(top_p, ranked, strict=True)
+        [math.log(p) if is_ranked and p < 1 else math.inf]
+        for p, is_ranked in zip(top_p, ranked, strict=True)
     ]
     # Once the leaders are known these two cost little, and a batch's mix then selects no trace.
     is_batch = len(requests) > 1
@@ -104,14 +105,14 @@ def distribution(logits: mx.array, rows: HostRows, masks: bool = True) -> Distri
         cutoffs.append(whole.changed(top_p=rows.top_p).cut()["cutoff"])
     if rows.leaders:
         best = whole.leaders(rows.leaders)
-        if rows.top_p_of_leaders is not None:
-            cutoffs.append(_least_in_nucleus(best, rows.top_p_of_leaders))
+        if rows.log_top_p is not None:
+            cutoffs.append(_least_in_nucleus(best, rows.log_top_p))
         if rows.log_min_p is not None:
             fewest = rows.min_tokens_to_keep
             cutoffs.append(_least_under_min_p(best, rows.log_min_p, fewest, logits.dtype))
         if rows.top_k is not None:
             top_k = _by_row(rows.top_k, best.ids)
-            ids = mx.where(mx.arange(rows.leaders) < top_k, best.ids, -1)
+            ids = mx.where(_ranks(rows.leaders) < top_k, best.ids, -1)
             keeps_all = (top_k == 0) | _is_unusable(best)
             if masks:
                 kept = kept.changed(allowed=_mask_of(whole, ids, keeps_all))
@@ -120,6 +121,12 @@ def distribution(logits: mx.array, rows: HostRows, masks: bool = True) -> Distri
     if rows.top_p is not None and rows.top_p_last:
         return kept.changed(top_p=rows.top_p).cut()
     return kept.changed(cutoff=reduce(mx.maximum, cutoffs) if cutoffs else None)
+
+
+@cache
+def _ranks(count: int) -> mx.array:
+    """Unlike ``mx.arange``, it is no launch."""
+    return mx.array(list(range(count)))
 
 
 def _only(logits: mx.array, ids: mx.array, keeps_all: mx.array) -> mx.array:
@@ -135,9 +142,9 @@ def _mask_of(whole: Distribution, ids: mx.array, keeps_all: mx.array) -> mx.arra
     return mx.where(keeps_all, mx.array(_ALL_ALLOWED, mx.uint32), words)
 
 
-def _least_in_nucleus(best: Results, top_p: mx.array) -> mx.array:
+def _least_in_nucleus(best: Results, log_top_p: mx.array) -> mx.array:
     """The cutoff of ``top_p``, or ``-inf`` if all the leaders together hold less than that."""
-    reaches = mx.cumsum(mx.exp(best.logprobs), axis=-1) >= _by_row(top_p, best.logprobs)
+    reaches = mx.logcumsumexp(best.logprobs, axis=-1) >= _by_row(log_top_p, best.logprobs)
     return mx.where(reaches, best.leading_logits, -mx.inf).max(axis=-1)
 
 
