@@ -25,7 +25,7 @@ from mlx_commit.contract.logits import (
     Drawing,
 )
 from mlx_commit.contract.policy import COMMIT_CONFIDENCE, Confidence
-from mlx_commit.ops.distribution import Distribution
+from mlx_commit.decoding import BatchSampler, Sampling
 from tests.gpu.recording import launches, retyped_probes
 from tests.gpu.simulated import simulated_backend, simulated_metal
 from tests.gpu.walking import ON_LOGITS
@@ -188,14 +188,16 @@ def test_top_p_is_spread_over_the_gpu_where_positions_are_few(simulator):
     assert "narrow_nucleus" not in launched(simulator, (16, 32768), top_p=0.1)
 
 
-def test_a_promise_of_top_k_in_every_row_spares_the_passes(simulator):
-    logits = mx.random.normal((2, 32768), key=mx.random.key(0)).astype(mx.bfloat16)
-    options = {"top_p": mx.array([0.9, 1.0]), "top_k": mx.array([7, 0])}
-    source = Distribution.of("test", logits, options, None)
-    wanted = source.cut()["cutoff"].tolist()
-    simulator.launches.clear()
-    assert source.under_top_k().cut()["cutoff"].tolist() == wanted
-    assert simulator.launches == ["mlx_commit_summarize_tiles", "mlx_commit_find_cutoff"]
+@pytest.mark.parametrize(("top_k", "passes"), [(7, 0), (None, 2)])
+def test_a_sampler_spreads_the_search_unless_top_k_bounds_it(top_k, passes):
+    logits = mx.random.normal((3, 32768), key=mx.random.key(0)).astype(mx.bfloat16)
+    sampler = BatchSampler()
+    for sampling in Sampling(1.0, top_k, 0.9), Sampling(1.0, 5, 0.9), Sampling(1.0):
+        sampler.add(sampling)
+    with simulated_metal(("fast",)) as simulator, mlx_commit.use_backend("metal"):
+        mx.eval(sampler(logits))
+    assert simulator.launches.count("mlx_commit_find_cutoff") == 1
+    assert simulator.launches.count("mlx_commit_narrow_nucleus") == passes
 
 
 def test_only_the_search_of_a_small_batch_adds_to_a_servers_launches():

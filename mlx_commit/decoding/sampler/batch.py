@@ -129,6 +129,12 @@ class Batch:
                 request.unread = partial(lambda place: written()[place], place)
 
     @cached_property
+    def is_under_top_k(self) -> bool:
+        """Whether some rows have a top_p, and each of them has a top_k too."""
+        nuclei = [x for x in self.samplings if not x.is_greedy and (x.top_p or 1) < 1]
+        return bool(nuclei) and all(x.top_k for x in nuclei)
+
+    @cached_property
     def _settings(self) -> dict[str, Any]:
         return options_by_row(self.requests, self._mask_id)
 

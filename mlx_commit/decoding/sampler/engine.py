@@ -14,7 +14,10 @@ from mlx_commit.decoding.sampler.history import Buffers, with_tokens
 from mlx_commit.decoding.sampler.requests import Request
 from mlx_commit.decoding.settings import GREEDY, Sampling
 from mlx_commit.ops.arguments import all_integers, describe, integer
+from mlx_commit.ops.distribution import Distribution
+from mlx_commit.ops.drawing import checked_keys
 from mlx_commit.ops.options import checked_options
+from mlx_commit.ops.sampling import sampled
 
 
 class BatchSampler(SamplerCore):
@@ -64,7 +67,9 @@ class BatchSampler(SamplerCore):
 
         def step(batch: Batch, logits: mx.array, allowed: mx.array | None) -> SampledTokens:
             options = batch.options(logits.shape[-1], allowed=allowed)
-            drawn, buffers = _draw(logits, options, batch.buffers(room=1), top)
+            drawn, buffers = _draw(
+                logits, options, batch.buffers(room=1), top, batch.is_under_top_k
+            )
             batch.advance(buffers, drawn.ids, None)
             return drawn
 
@@ -146,13 +151,13 @@ class BatchSampler(SamplerCore):
 
 @traced
 def _draw(
-    logits: mx.array, options: dict[str, Any], buffers: Buffers | None, top: int
+    logits: mx.array, options: dict[str, Any], buffers: Buffers | None, top: int, under_top_k: bool
 ) -> tuple[SampledTokens, Buffers | None]:
-    if buffers is None:
-        return sample_tokens(logits, top=top, **options), None
-    options = options | buffers.lists()
-    drawn = sample_tokens(logits, top=top, key=buffers.keys, **options)
-    return drawn, buffers.with_token(drawn.ids[:, None])
+    lists, key = ({}, None) if buffers is None else (buffers.lists(), buffers.keys)
+    source = Distribution.of("BatchSampler", logits, options | lists, None)
+    source = source.under_top_k() if under_top_k else source
+    drawn = sampled(source.ready(), checked_keys("BatchSampler", source, key), top)
+    return drawn, None if buffers is None else buffers.with_token(drawn.ids[:, None])
 
 
 def _checked_drafts(name: str, ids: mx.array, rows: int) -> mx.array:

@@ -271,10 +271,10 @@ def test_long_lists_hold_and_are_not_given_to_other_rows(sampling):
     rows = [sampler.add(Sampling(logit_bias={1: 5})), sampler.add(sampling, range(1100))]
     greedy = dataclasses.replace(sampling, temperature=0)
     rows.append(sampler.add(greedy, range(1100)))
-    with mock.patch.object(engine, "sample_tokens", wraps=sample_tokens) as calls:
+    with mock.patch.object(engine, "_draw", wraps=engine._draw) as calls:
         ids = sampler(mx.repeat(logits, 3, axis=0)).ids.tolist()
     assert (ids[0], ids[2]) == (1, [6, 1200, 1100][LONG_LISTS.index(sampling)])
-    shared = tree_flatten(calls.call_args_list[0].kwargs)
+    shared = tree_flatten(calls.call_args_list[0].args[1:])
     assert max(getattr(value, "size", 0) for _, value in shared) < 1000
 
 
