@@ -30,6 +30,8 @@ _Interceptor: TypeAlias = Callable[[Callable[[], Any]], Any]
 _PROBE_SHAPE = 3, 4
 # Each try builds the model's graph twice, and a head has only a few modules.
 _MOST_TRIES = 8
+# Of the largest logit. A matmul of another shape may round differently, even in bfloat16.
+_TOLERANCE = 2**-6
 # A token that no layer holds, so that `pure_head` refuses logits that read the inputs.
 _BLANK = mx.array(0)
 
@@ -181,14 +183,12 @@ def _is_head(head: _Head, inputs: mx.array, like: mx.array, vocab: int) -> bool:
         for owner, key in slots_of(copies):
             owner[key] = _made_up(owner[key])
     # Made from the inputs, so that they are traced too.
-    states = (mx.random.normal(like.shape, key=mx.random.key(1)) + inputs[..., None] / 8).astype(
-        like.dtype
-    )
+    noise = mx.random.normal(like.shape, key=mx.random.key(1))
+    states = (noise + inputs[..., None] / 8).astype(like.dtype)
     middle = slice(1, 2), slice(1, 3)
     expected = head.logits(inputs, states)[middle].astype(mx.float32)
     size: Any = mx.where(mx.isinf(expected), 0, mx.abs(expected)).max().item()
-    tolerance = size * max(4 * mx.finfo(like.dtype).eps, 1e-3)
-    return bool(mx.allclose(head(states[middle]), expected, rtol=0, atol=tolerance))
+    return bool(mx.allclose(head(states[middle]), expected, rtol=0, atol=size * _TOLERANCE))
 
 
 def _made_up(like: mx.array) -> mx.array:
