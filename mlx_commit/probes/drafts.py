@@ -69,7 +69,7 @@ _WITHOUT_DRAFTS = (
     Probe(Redrawing(VOCAB, 0, 0), strided=True),
     long_probe(Redrawing(LONG_VOCAB, 0, 0)),
     *odd_probes(_redrawing(32), keys=TWO_KEYS),
-    long_probe(_redrawing(0, vocab=LONG_VOCAB), keys=[[9, 0]]),
+    long_probe(_redrawing(0, vocab=LONG_VOCAB), keys=[[9, 0]], temperature=[0, 0.8]),
 )
 
 _CHAINS = 24

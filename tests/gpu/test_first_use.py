@@ -236,11 +236,7 @@ FAULTS = {
         "-1 + 0 *",
     ),
     "excess ignored": ("settle_drafts", "p - drafted_probability(drafter, token)", "p"),
-    "one threadgroup of the excess": (
-        "settle_blocks",
-        "tile = at.x / mc::kLanes;",
-        "tile = at.index / mc::kLanes;",
-    ),
+    "late tiles of the excess lost": ("settle_blocks", "dice, tile, at.lane", "dice, 0, at.lane"),
     "unusable token kept": ("draft_lengths", "if (token < 0)", "if (false)"),
     "runner-up elsewhere": ("top_two_margin", "tile == best_tile", "true"),
     "cutoff ignored": ("token_probabilities", "row.cutoff > -infinity()", "false"),
