@@ -30,6 +30,8 @@ def step_of(samplers):
     mx.eval(logits, tokens)
     batch = generate.GenerationBatch.empty(lambda *_, **__: logits, sample_utils.greedy_sampler)
     batch.uids, batch.samplers = list(range(count)), samplers
+    batch.tokens, batch._token_context = [[] for _ in samplers], [None] * count
+    batch._matchers = [generate.StopSequences().matcher() for _ in samplers]
 
     def step():
         batch._next_tokens = tokens

@@ -1,14 +1,17 @@
 """Start a command of mlx-lm or mlx-vlm with our ops under it.
 
-When it ends, a line says how many calls our kernels served, and why any were left to the host.
+mlx-lm's server, chat and generate also check guesses from each request's own text, where that saves
+time. When the command ends, a line says what the guesses and our kernels did.
 For example: mlx-commit run mlx_lm.server --model HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
 import importlib
+import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING
 
@@ -23,9 +26,15 @@ _HELPED = {
     "mlx_lm": ("benchmark", "chat", "evaluate", "generate", "lora", "perplexity", "server"),
     "mlx_vlm": ("chat", "chat_ui", "generate", "server", "train"),
 }
+_DRAFTED = "mlx_lm.server", "mlx_lm.chat", "mlx_lm.generate"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-drafts",
+        action="store_true",
+        help="write one token in each pass, as mlx-lm does, unless it is given a draft model",
+    )
     parser.add_argument(
         "--self-conditioning",
         choices=("exact", "sparse"),
@@ -51,8 +60,11 @@ def run(args: argparse.Namespace) -> int:
         helped = ", ".join(_HELPED[host])
         note(f"mlx-commit: cannot help {command.name}, which runs unpatched. We help: {helped}.")
         return _start(main, command.name, arguments)
+    drafts = command.name in _DRAFTED and not args.no_drafts
     with warnings.catch_warnings(record=True) as caught:
-        applied = mlx_commit.patch(host, self_conditioning=args.self_conditioning, strict=False)
+        applied = mlx_commit.patch(
+            host, self_conditioning=args.self_conditioning, strict=False, drafts=drafts
+        )
     for warning in caught:
         note(f"mlx-commit: warning: {warning.message}")
     note(f"mlx-commit: {_summary(host, applied, args.self_conditioning)}")
@@ -60,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         note("mlx-commit: cannot help the losses of mlx_vlm.train, only its sampling of rollouts.")
 
     try:
-        with applied:
+        with applied, _reporting_on_sigterm(applied), _seeded_by(arguments):
             if command.name.endswith(".server") and {"-h", "--help"}.isdisjoint(arguments):
                 _warm_up(applied, args.self_conditioning)
             return _start(main, command.name, arguments)
@@ -68,6 +80,35 @@ def run(args: argparse.Namespace) -> int:
         # `--help` and a usage error have nothing to report.
         if applied.served or applied.declined or not isinstance(sys.exception(), SystemExit):
             note(f"mlx-commit: {_counts(applied)}")
+
+
+@contextmanager
+def _reporting_on_sigterm(applied: "Patch") -> Iterator[None]:
+    """The process still ends at once, and as the signal would have ended it."""
+
+    def report(*_: object) -> None:
+        note(f"mlx-commit: {_counts(applied)}")
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+    before = signal.signal(signal.SIGTERM, report)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def _seeded_by(arguments: list[str]) -> Iterator[None]:
+    """A run with a seed must repeat, so no clock may size its drafts."""
+    from mlx_commit.integrations.patching.lm.serving import Served, serving
+
+    flags = {argument.partition("=")[0] for argument in arguments}
+    before = serving.set(Served(is_seeded=not flags.isdisjoint({"--se", "--see", "--seed"})))
+    try:
+        yield
+    finally:
+        serving.reset(before)
 
 
 def _start(main: Callable[[], object], name: str, arguments: list[str]) -> int:
@@ -107,25 +148,30 @@ def _warm_up(applied: "Patch", self_conditioning: str) -> None:
 
 
 def _counts(applied: "Patch") -> str:
+    from mlx_commit.integrations.patching.lm.rows import described
+
     served, declined = applied.served.total(), applied.declined.total()
     reasons = "; ".join(f"{why} ({count})" for why, count in applied.declined.most_common())
     line = f"calls served by our kernels: {served}. Left to the host: {declined}"
-    return f"{line}, for {reasons}." if declined else f"{line}."
+    line = f"{line}, for {reasons}." if declined else f"{line}."
+    return f"{line} In all, {described(applied.drafted)}." if applied.drafted else line
 
 
 def _summary(host: str, applied: "Patch", self_conditioning: str) -> str:
-    from mlx_commit.integrations.patching.parts import PARTS
+    from mlx_commit.integrations.patching.parts import DRAFTS, PARTS
     from mlx_commit.integrations.patching.payoff import is_fused
 
     release = f"{host.replace('_', '-')} {metadata.version(host)}"
-    if not is_fused():
-        return f"{release} runs its own code: no fused backend is active (see `mlx-commit doctor`)"
     if not applied.models:
         return f"{release} runs its own code: nothing could be patched"
+    has_drafts = any(hook.name in applied.functions for hook in DRAFTS)
+    if not is_fused():
+        code = "its own code, with our drafts" if has_drafts else "its own code"
+        return f"{release} runs {code}: no fused backend is active (see `mlx-commit doctor`)"
     details = [f"{len(applied.functions)} functions", f"{mlx_commit.active_backend()} backend"]
     if applied.skipped:
         details.insert(1, f"{len(applied.skipped)} skipped")
     if self_conditioning != "exact" and "diffusion_gemma" in applied.models:
         details.append(f"{self_conditioning} self-conditioning")
     titles = ", ".join(PARTS[name].title for name in applied.models)
-    return f"patched {release}: {titles} ({', '.join(details)})"
+    return f"patched {release}: {titles}{', with drafts' * has_drafts} ({', '.join(details)})"

@@ -7,6 +7,7 @@ from mlx_lm import sample_utils
 from mlx_vlm.models.llada2_moe.language import LanguageModel
 
 from mlx_commit import use_backend
+from mlx_commit.integrations.patching.lm.serving import serving
 from tests.cli.running import run
 from tests.integrations import saved_models
 
@@ -32,11 +33,29 @@ def test_it_says_what_it_patched_and_then_what_it_served(capsys, generation):
     )
     assert (outcome.status, len(outcome.out.split())) == (0, 4)
     patched, served = outcome.err.splitlines()
-    assert patched.startswith("mlx-commit: patched mlx-lm 0.")
+    assert patched.startswith("mlx-commit: patched mlx-lm 0.") and "with drafts" in patched
     assert re.fullmatch(
-        r"mlx-commit: calls served by our kernels: [45]\. Left to the host: 0\.", served
+        r"mlx-commit: calls served by our kernels: [45]\. Left to the host: 0\. "
+        r"In all, 4 tokens in \d passes, with \d of \d guesses kept\.",
+        served,
     )
     assert (sys.argv, sample_utils.apply_top_p) == before
+
+
+def test_no_drafts_leaves_the_loop_to_the_host(capsys, generation):
+    outcome = run(capsys, "run", "--no-drafts", "mlx_lm.generate", *generation)
+    assert outcome.status == 0
+    assert "drafts" not in outcome.err and "guesses" not in outcome.err
+
+
+@pytest.mark.parametrize("seed", [(), ("--seed", 1), ("--seed=1",)])
+def test_the_loops_are_told_of_a_seed(capsys, generation, monkeypatch, seed):
+    seen = []
+    monkeypatch.setattr(
+        sys.modules["mlx_lm.generate"], "generate", lambda *_, **__: seen.append(serving.get())
+    )
+    run(capsys, "run", "mlx_lm.generate", *generation, *seed)
+    assert [each.is_seeded for each in seen] == [bool(seed)]
 
 
 def test_ctrl_c_still_says_why_calls_were_left_to_the_host(capsys, generation, monkeypatch):

@@ -37,13 +37,12 @@ class PromptLookup:
     def __call__(self, token_ids: Sequence[int], /) -> TokenIds:
         # Within a decode the text only grows, so only its new tokens need reading.
         notes = token_ids.notes if isinstance(token_ids, TokenView) else {}
-        guesser, seen = notes.get(Guesser) or (Guesser((), Rates()), 0)
+        guesser = notes.setdefault(Guesser, Guesser((), Rates()))
         # The last few are read one by one, so that a copy is followed through an edit among them.
-        for end in range(max(len(token_ids) - _RECENT_TOKENS, seen + 1), len(token_ids) + 1):
+        first = max(len(token_ids) - _RECENT_TOKENS, len(guesser) + 1)
+        for end in range(first, len(token_ids) + 1):
             guesser.guess(1)
-            guesser.extend(token_ids[seen:end])
-            seen = end
-        notes[Guesser] = guesser, seen
+            guesser.extend(token_ids[len(guesser) : end])
         return tuple(guesser.guess(self.max_tokens).token_ids)
 
 
@@ -84,6 +83,9 @@ class Guesser:
         self._passages.extend(prompt)
         self._guessed: list[int] = []
         self._evidence: list[tuple[_Rate, int]] = []  # each with the tokens that it stands for
+
+    def __len__(self) -> int:
+        return len(self._passages.text)
 
     def extend(self, token_ids: Sequence[int]) -> None:
         self._passages.extend(token_ids)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from mlx_commit.integrations.patching import ranks
 from mlx_commit.integrations.patching.hook import Hook
+from mlx_commit.integrations.patching.lm import batches, single
 from mlx_commit.integrations.patching.lm import sampling as lm_sampling
 from mlx_commit.integrations.patching.lm import speculation as lm_speculation
 from mlx_commit.integrations.patching.lm import top_logprobs as lm_top_logprobs
@@ -37,6 +38,8 @@ PARTS = {
         "sampling and training",
         (
             *lm_sampling.HOOKS,
+            batches.STEP,
+            single.ENDS,
             *lm_speculation.HOOKS,
             *lm_top_logprobs.HOOKS,
             *lm_training.HOOKS,
@@ -54,6 +57,7 @@ PARTS = {
     "llada2_moe": Part("mlx_vlm", "LLaDA2", masked_diffusion.LLADA2_HOOKS),
     "nemotron_labs_diffusion": Part("mlx_vlm", "Nemotron", masked_diffusion.NEMOTRON_HOOKS),
 }
+DRAFTS = batches.NEXT, single.LOOP
 SPARSE_DIFFUSION_GEMMA = diffusion_gemma.HOOKS + self_conditioning.SPARSE_HOOKS + softcap.HOOKS
 
 

@@ -12,6 +12,7 @@ from mlx_commit.integrations.patching.checks import find_faults
 from mlx_commit.integrations.patching.hook import Hook
 from mlx_commit.integrations.patching.parts import (
     DIFFUSION_MODELS,
+    DRAFTS,
     PARTS,
     SPARSE_DIFFUSION_GEMMA,
     TESTED_VERSIONS,
@@ -32,6 +33,8 @@ class Patch:
         skipped: Why each other function that it would have replaced is still the host's.
         served: How many calls our kernels have served so far, by function.
         declined: How many were left to the host's own code, by reason.
+        drafted: Of the loops that draft, the "tokens", each request's "passes", and how many
+            tokens were "guessed" and "kept".
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Patch:
         self.skipped = skipped or {}
         self.served: Counter[str] = Counter()
         self.declined: Counter[str] = Counter()
+        self.drafted: Counter[str] = Counter()
 
     @property
     def active(self) -> bool:
@@ -76,6 +80,7 @@ def patch(
     *models: str,
     self_conditioning: Literal["exact", "sparse"] = "exact",
     strict: bool | None = None,
+    drafts: bool = False,
 ) -> Patch:
     """Put the fused ops under mlx-lm or mlx-vlm, for models loaded already or later.
 
@@ -89,6 +94,7 @@ def patch(
             a product as large as the head. The newest patch of that model decides.
         strict: Raise for a part that cannot be patched, instead of leaving it as it is with a
             warning. Default: if anything is named.
+        drafts: mlx-lm's loops also check guesses from each request's own text, where that pays.
 
     Raises:
         HostChangedError: A function behaves differently from its replacement. Nothing is patched.
@@ -103,6 +109,10 @@ def patch(
         if "diffusion_gemma" not in names:
             raise ValueError('[patch] self_conditioning is for "diffusion_gemma". Name that too.')
         hooks["diffusion_gemma"] = SPARSE_DIFFUSION_GEMMA
+    if drafts:
+        if "mlx_lm" not in names:
+            raise ValueError('[patch] drafts is for "mlx_lm". Name that too.')
+        hooks["mlx_lm"] += DRAFTS
     for name in names:
         _import_host(PARTS[name].host)
     required = {hook for name in names for hook in hooks[name] if not hook.optional}
@@ -138,7 +148,11 @@ def unpatch() -> None:
 def _enforce(patches: list[Patch]) -> None:
     _active[:] = patches
     swaps.install_only(
-        [(hook, swaps.Counts(x.served, x.declined)) for x in patches for hook in x._hooks]
+        [
+            (hook, swaps.Counts(x.served, x.declined, x.drafted))
+            for x in patches
+            for hook in x._hooks
+        ]
     )
 
 

@@ -3,7 +3,7 @@
 import pkgutil
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from mlx_commit.integrations.patching.hook import Declined, Function, Hook, is_s
 class Counts(NamedTuple):
     served: Counter[str]  # by function
     declined: Counter[str]  # by reason
+    drafted: Counter[str]
 
 
 class _Swap:
@@ -96,6 +97,13 @@ def count(path: str, declined: Declined | None = None) -> None:
                 counts.declined[declined.reason] += 1
             else:
                 counts.served[swap.hook.name] += 1
+
+
+def tally(path: str, drafted: Mapping[str, int]) -> None:
+    """Note the tokens, passes and guesses of the loop at this path."""
+    if (swap := _swaps.get(path)) and payoff.on_trial.get() is None:
+        for counts in swap.counts:
+            counts.drafted.update(drafted)
 
 
 def install_only(hooks: Collection[tuple[Hook, Counts]]) -> None:

@@ -293,12 +293,12 @@ STEPS = "make_speculative_batch"
     [
         (
             "mlx_lm",
-            (
-                GenerationBatch,
-                "_step",
-                "all(s is samplers[0] for s in samplers)",
-                "len(samplers) < 2",
-            ),
+            (GenerationBatch, "_step", "processor(context, sample_logits)", "-sample_logits"),
+            {"_step"},
+        ),
+        (
+            "mlx_lm",
+            (GenerationBatch, "__init__", "self.uids = uids", "self.uids = self.order = uids"),
             {"_step"},
         ),
         (

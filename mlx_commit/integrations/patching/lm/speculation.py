@@ -1,88 +1,201 @@
-"""mlx-lm's speculative loop, given a sampler whose answers for the target are verified drafts."""
+"""mlx-lm's loop with a draft model. Its drafts are verified by blocks, and taken back exactly."""
 
-import inspect
-from collections.abc import Generator
+import math
+from collections.abc import Generator, Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_commit.integrations.patching import payoff, samplers, swaps
+from mlx_commit.integrations.patching import payoff, swaps
 from mlx_commit.integrations.patching.hook import Function, Hook
-from mlx_commit.integrations.patching.host_draw import HostSampling
+from mlx_commit.integrations.patching.lm import toy
+from mlx_commit.integrations.patching.lm.rows import normalized
 from mlx_commit.integrations.patching.lm.sampling import MAKE_SAMPLER
+from mlx_commit.integrations.patching.lm.serving import serving
+from mlx_commit.integrations.patching.lm.single import Call, cached_length
+from mlx_commit.integrations.patching.lm.steps import kept_until_stop
 from mlx_commit.integrations.patching.verifier import Verifier
 from mlx_commit.ops.drawing import next_key
 
 _LOOP = "mlx_lm.generate:speculative_generate_step"
+_Token = tuple[int, mx.array, bool]  # with its log-probabilities, and whether it was a draft
 
 
-class _RoundSampler:
-    """The host calls it for each draft, and then for the target's positions.
+class _Rounds:
+    """In each round the target reads its last token and a draft, and the drafter lags behind."""
 
-    With logits processors those come one at a time, and each answer is the next one's context.
-    So the drafts stand in until the last position is known, and are then overwritten in place.
-    """
+    def __init__(self, call: Call) -> None:
+        from mlx_lm.models.cache import make_prompt_cache
 
-    def __init__(self, theirs: Function, request: HostSampling, drafts: int, tokens: int) -> None:
-        self._theirs, self._request, self._most_drafts = theirs, request, drafts
-        self.tokens_left = tokens
-        self._verifier: Verifier | None = None
-        self._logprobs: list[mx.array] = []
-        self._stand_ins: list[mx.array] = []
+        self._call, models = call, (call.model, call.draft_model)
+        self._cache, self._small_cache = scratch = [make_prompt_cache(x) for x in models]
+        if call.prompt_cache is not None:
+            count = len(self._cache)
+            self._cache, self._small_cache = call.prompt_cache[:count], call.prompt_cache[count:]
+        else:
+            scratch = [make_prompt_cache(x) for x in models]
+        # Only the shapes are wanted, so these passes never run.
+        shown = [x(mx.array([[0]]), cache=y) for x, y in zip(models, scratch, strict=True)]
+        self._vocab, self._small_vocab = (logits.shape[-1] for logits in shown)
 
-    def __call__(self, logprobs: mx.array) -> Any:
-        if not (payoff.can_read(logprobs) and self._request.top_k < logprobs.shape[-1]):
-            self._most_drafts = 0
-        count = min(self._most_drafts, self.tokens_left)
-        if count <= 0:
-            return self._theirs(logprobs)
-        self._verifier = verifier = self._verifier or Verifier(self._request, next_key()[0])
-        if len(verifier.drafts) < count:
+        self.row = call.row(call.prompt[:0])
+        settings, self._verifier = self.row.settings, None
+        if settings and settings.temperature and settings.top_k < self._vocab:
+            self._verifier = (
+                Verifier(settings, next_key()[0]) if payoff.can_read(shown[0]) else None
+            )
+        call.prefill(call.draft_model, self._small_cache, self._readable(call.prompt[:-1]))
+        call.prefill(call.model, self._cache, call.prompt[:-1])
+        self._length = max(cached_length(self._cache), cached_length(self._small_cache))
+        self._guessed: list[int] = []
+        self._owed: list[int] = []  # what the target's cache holds, and the drafter's does not
+
+    def run(self, token: int, room: float, end_ids: frozenset[int]) -> list[_Token]:
+        """The drafts that hold, up to an end token, and one token more."""
+        from mlx_commit.integrations.caches import Tentative
+
+        call, row, count = self._call, self.row, self._count(room)
+        row.feed(mx.array([token]))
+        self._owed.append(token)
+        drafts = mx.array([], mx.uint32)
+        if count:
+            self._target = Tentative(call.model, self._cache)
+            self._drafter = Tentative(call.draft_model, self._small_cache)
+            drafts = self._drafts(count)
+        inputs = mx.concatenate([mx.array([token], mx.uint32), drafts])[None]
+        logits = self._target(inputs) if count else call.model(inputs, cache=self._cache)
+        logprobs = normalized([row], logits[:, -count - 1 :], [drafts])
+        if self._verifier and count:
             swaps.count(_LOOP)
-            return verifier.draft(logprobs)
+            chosen = self._verifier.verify(logprobs[None], drafts[None])[0]
+        else:
+            chosen = row.sampler(logprobs)
+        mx.eval(chosen, drafts)
+        lists: Any = drafts.tolist(), chosen.tolist()
+        self._guessed, token_ids = lists
+        kept, _ = kept_until_stop(self._guessed, token_ids, end_ids.__contains__)
+        row.count(_LOOP, passes=1, guessed=count, kept=len(kept))
+        found = [(token_ids[i], logprobs[i], i < len(kept)) for i in range(len(kept) + 1)]
+        mx.eval([each[1] for each in found])
+        return found
 
-        self._logprobs.append(logprobs)
-        if len(logprobs) == 1 and len(self._logprobs) <= count:
-            self._stand_ins.append(verifier.drafts[len(self._stand_ins)][0])
-            return self._stand_ins[-1]
-        swaps.count(_LOOP)
-        drafts = mx.concatenate(verifier.drafts, axis=1)
-        tokens = verifier.verify(mx.concatenate(self._logprobs)[None], drafts)[0]
-        for position, stand_in in enumerate(self._stand_ins):
-            stand_in[:] = tokens[position : position + 1]
-        self._logprobs, self._stand_ins = [], []
-        return tokens[-len(logprobs) :]
+    def keep(self, count: int) -> None:
+        """Of the last round's drafts."""
+        kept = self._guessed[:count]
+        if self._guessed:
+            read = min(count, len(self._guessed) - 1)  # The drafter never reads its last draft.
+            self._target.keep([1 + count])
+            self._drafter.keep([len(self._owed) + read])
+            self._owed = kept[read:]
+        self.row.feed(mx.array(kept, mx.int32))
+        self._length += 1 + count
+        self._quantize()
+
+    def catch_up(self) -> None:
+        """Make both caches hold the same tokens, for the caller who keeps them."""
+        if self._call.prompt_cache is not None and self._owed:
+            owed, self._owed = self._readable(mx.array(self._owed)), []
+            self._call.prefill(self._call.draft_model, self._small_cache, owed)
+            self._quantize()
+
+    def _count(self, room: float) -> int:
+        from mlx_commit.integrations.caches import draft_limit
+
+        call = self._call
+        if (count := min(call.num_draft_tokens, room, call.widest(self._length) - 1)) <= 0:
+            return 0
+        pairs = (call.model, self._cache), (call.draft_model, self._small_cache)
+        limit = min(draft_limit(*pair) if pair[1] else math.inf for pair in pairs)
+        return int(max(min(count, limit - self._length - 1), 0))
+
+    def _drafts(self, count: int) -> mx.array:
+        drafts, inputs = mx.array([], mx.uint32), mx.array(self._owed, mx.uint32)
+        draw = self._verifier.draft if self._verifier else self.row.sampler
+        for _ in range(count):
+            logits = self._drafter(self._readable(inputs)[None])[:, -1, : self._vocab]
+            if (missing := self._vocab - self._small_vocab) > 0:
+                logits = mx.pad(logits, [(0, 0), (0, missing)], constant_values=-math.inf)
+            logits = self.row.processed(logits, drafts)
+            inputs = draw(logits - mx.logsumexp(logits, axis=-1, keepdims=True)).astype(mx.uint32)
+            drafts = mx.concatenate([drafts, inputs])
+            mx.async_eval(drafts)
+        return drafts
+
+    def _readable(self, token_ids: mx.array) -> mx.array:
+        """Any token may stand in for one that the drafter lacks: its drafts are only worse."""
+        if self._small_vocab >= self._vocab:
+            return token_ids
+        return mx.where(token_ids < self._small_vocab, token_ids, 0)
+
+    def _quantize(self) -> None:
+        for cache in self._cache, self._small_cache:
+            self._call.quantize(cache)
+        if self._call.prompt_cache is not None:  # Quantising replaces the layers.
+            self._call.prompt_cache[:] = self._cache + self._small_cache
 
 
 def generate(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    request = samplers.settings_of(kwargs.get("sampler"))
-    if not (request and request.temperature):  # Greedy drafts are kept exactly if they match.
+    call = Call.of(original, {"draft_model", "num_draft_tokens"}, args, kwargs)
+    if call is None or call.is_empty:
         return NotImplemented
-    call = inspect.signature(original).bind(*args, **kwargs)
-    call.apply_defaults()
-    counts = call.arguments["num_draft_tokens"], call.arguments["max_tokens"]
-    sampler = _RoundSampler(kwargs["sampler"], request, *counts)
-    return _counting_down(original(*args, **kwargs | {"sampler": sampler}), sampler)
+    return _tokens(call, serving.get().end_ids)
 
 
-def _counting_down(
-    tokens: Generator[Any, None, None], sampler: _RoundSampler
-) -> Generator[Any, None, None]:
-    with closing(tokens):  # The host rewinds its caches when it is closed.
-        for token in tokens:
-            sampler.tokens_left -= 1
-            yield token
+def _tokens(call: Call, end_ids: frozenset[int]) -> Generator[_Token, None, None]:
+    """A drawn token is given out after the round that reads it, so that the caches hold it."""
+    with mx.stream(call.stream):
+        rounds, token = _Rounds(call), int(call.prompt[-1])
+    row, waiting = rounds.row, list[_Token]()
+    unsettled = None  # the drafts of this round that the caller has seen, until it has seen all
+
+    def settle(kept: int | None, is_last: bool) -> None:
+        with mx.stream(call.stream):
+            if kept is not None:
+                rounds.keep(kept)
+            if is_last:
+                rounds.catch_up()
+
+    try:
+        while (left := call.left(row.tally["tokens"])) > 0:
+            with mx.stream(call.stream):
+                room = 0 if waiting and token in end_ids else left - len(waiting)
+                *kept, drawn = rounds.run(token, room, end_ids)
+            ready, token, waiting = waiting + kept, drawn[0], [drawn]
+            for each in ready[:-1]:
+                unsettled = (unsettled or 0) + each[2]
+                row.count(_LOOP, tokens=1)
+                yield each
+            # A caller that stops at the last token of a round finds the caches right.
+            unsettled = None
+            settle(len(kept), is_last=len(ready) == left or any(x[0] in end_ids for x in ready))
+            row.count(_LOOP, tokens=len(ready[-1:]))
+            yield from ready[-1:]
+    finally:
+        settle(unsettled, is_last=True)
+        row.log()
+
+
+def _try(loop: Function) -> Iterator[Any]:
+    from mlx_lm.sample_utils import make_logits_processors
+
+    models, prompt = (toy.ToyModel(), toy.ToyModel(period=7)), mx.array(toy.PROMPTS[0])
+    for processors in None, make_logits_processors({2: 0.5}, 1.5):
+        with closing(loop(prompt, *models, logits_processors=processors)) as tokens:
+            yield list(islice(tokens, 7))
 
 
 HOOKS = (
     Hook(
         _LOOP,
         generate,
-        fingerprints={_LOOP: "7ce5cc5ca6f5876e"},
+        _try,
         needs=MAKE_SAMPLER,
         wraps=True,
         optional=True,
+        gain="more tokens from a draft model's pass, and right text with a sliding window",
         counted=False,
+        needs_kernels=False,
     ),
 )
