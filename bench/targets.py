@@ -99,6 +99,13 @@ _ROWS = {
     "a drafted pass: time at 320,000 tokens of context over 32,000": (AT_MOST, 1.2, 1.2),
     "1,024 rows with their own thresholds: time over one rule": (AT_MOST, 1.3, 1.3),
     "memory kept for a released request": (AT_MOST, 0, 0, " B"),
+    # Drafts from a request's own text.
+    "guessing and sizing: Python's time a pass": (AT_MOST, 0.2, 0.2, " ms"),
+    "indexing a prompt of 32,000 tokens": (AT_MOST, 60, 60, " ms"),
+    "replayed edits at measured costs: speed over that at told costs": (AT_LEAST, 0.95, 0.95),
+    "replayed edits where drafts cannot pay: speed over no drafts": (AT_LEAST, 0.97, 0.97),
+    "decode_tokens, an edit: tokens a second over no drafts": (AT_LEAST, 3.5, 3.5),
+    "decode_tokens, chats: tokens a second over no drafts": (AT_LEAST, 1, 1),
     # With a model. SmolLM2 135M drafts 6 tokens for 360M.
     "tokens a pass over mlx-lm's, temperature 1, top_p 0.95": (AT_LEAST, 1.55, 1.55),
     "tokens a pass over mlx-lm's, temperature 0.7, top_p 0.9": (AT_LEAST, 1.3, 1.3),

@@ -113,13 +113,12 @@ def test_a_drafted_pass_is_flat_in_the_context(run, drafts, monkeypatch):
         source = random.Random(0)
         prompt = [i % VOCAB if drafts == "hold" else source.randrange(VOCAB) for i in range(length)]
         model = CachedModel(FreeModule())
-        decoding = decode_tokens(model, prompt, Stopping(10**9), drafter=PromptLookup())
+        options = {"drafter": PromptLookup(), "pass_cost": lambda _: 1}
+        decoding = decode_tokens(model, prompt, Stopping(10**9), **options)
         first = next(decoding).token_ids
         assert first == tuple((prompt[-1] + 1 + i) % VOCAB for i in range(len(first)))
         return lambda: next(decoding).length
 
-    # The lookup weighs up to 32 earlier copies of a token, which takes 32,000 of these to reach.
-    # From there on, nothing in a pass may grow.
     seconds = run.seconds({length: drafted_pass(length) for length in (32_000, 320_000)})
     case = f"drafts that {drafts}"
     run.note(f"a drafted pass at 32,000 tokens of context ({case})", seconds[32_000] * 1e3, " ms")

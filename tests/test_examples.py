@@ -39,7 +39,8 @@ def test_drafts_halve_the_passes_of_copying_and_editing(capsys, monkeypatch):
 @pytest.mark.models
 def test_continuous_batching(capsys):
     lines = output_of("continuous_batching.py", capsys, require_model(*SMOLLMS))
-    answers = dict(line.split(" -> ") for line in lines)
+    answers = dict(line.split(" -> ") for line in lines[::2])
+    assert sum(int(line.split()[0]) - int(line.split()[3]) for line in lines[1::2]) > 0  # Drafts.
     assert len(answers) == 4
     assert "Paris" in answers["What is the capital of France?"]
     assert answers["In which year did people first land on the Moon?"].strip("'").isdigit()

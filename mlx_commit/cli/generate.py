@@ -170,6 +170,9 @@ def _report(
     figures = report.figures(started.decoding, stopwatch)
     if started.encoder:
         figures["encoder_passes"] = started.encoder.encoder_passes
+    if started.mode == "draft":
+        figures["guesses"] = sum(step.guessed for step in result.steps)
+        figures["kept_guesses"] = sum(step.kept for step in result.steps)
     if args.json:
         summary = {"model": args.model, "mode": started.mode, "stop_reason": result.stop_reason}
         report.print_json({"text": text, **summary, **figures})

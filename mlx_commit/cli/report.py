@@ -63,10 +63,12 @@ def describe(values: dict[str, Any]) -> list[str]:
     passes = count(values["forward_passes"], "forward pass", "forward passes")
     if "encoder_passes" in values:
         passes += f" and {count(values['encoder_passes'], 'encoder pass', 'encoder passes')}"
+    outcome = f"{values['idle_passes']} idle, {values['jump_share']:.0%} jumps"
+    if "guesses" in values:
+        outcome = f"{values['kept_guesses']} of {count(values['guesses'], 'guess', 'guesses')} kept"
     return [
         f"{count(values['tokens'], 'token', 'tokens')} in {passes}: "
-        f"{values['tokens_per_pass']:.2f} tokens per pass, {values['idle_passes']} idle, "
-        f"{values['jump_share']:.0%} jumps",
+        f"{values['tokens_per_pass']:.2f} tokens per pass, {outcome}",
         f"{values['model_seconds']:.2f} s in the model and the kernels, "
         f"{values['ops_seconds'] * 1e3:.1f} ms in mlx-commit's loop ({values['backend']} backend)",
     ]

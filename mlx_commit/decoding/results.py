@@ -43,6 +43,10 @@ class Step:
     _logprobs: Sequence[float] | None = field(default=None, hash=False)
     _top_logprobs: Sequence[Alternatives] | None = field(default=None, hash=False)
     _shown: Sequence[int] = field(default=(), compare=False, repr=False)
+    guessed: int = 0
+    """How many tokens its draft had."""
+    kept: int = 0
+    """How many of those were committed."""
 
     @property
     def token_ids(self) -> TokenIds:

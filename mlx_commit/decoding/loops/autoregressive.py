@@ -16,7 +16,7 @@ from mlx_commit.decoding.drafts.sizing import Sizer
 from mlx_commit.decoding.loops.rows import Row, RowSettings
 from mlx_commit.decoding.loops.stepping import Advance, Decoding, Loop
 from mlx_commit.decoding.protocols import CausalModel, Drafter, TokenIds, rewind
-from mlx_commit.decoding.results import Step
+from mlx_commit.decoding.results import Step, StepReason
 from mlx_commit.decoding.sampler.batch import matched
 from mlx_commit.decoding.sampler.guesses import Draws, Readout, on_host
 from mlx_commit.decoding.settings import GREEDY, Sampling, Stopping
@@ -267,6 +267,5 @@ def _trim_limit(model: CausalModel) -> float:
 def _commit(row: Row, readout: Readout, draft: TokenIds, width: int, length: int) -> Step:
     guesses = row.guesses(readout, 0, width)
     row.check_usable(guesses.confidence[0] if length else math.nan)
-    return row.commit(
-        guesses, range(length), length, "draft" if draft else "next", row.shown(draft)
-    )
+    reason: StepReason = "draft" if draft else "next"
+    return row.commit(guesses, range(length), length, reason, row.shown(draft), len(draft))

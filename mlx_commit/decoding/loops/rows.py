@@ -87,6 +87,7 @@ class Row:
         length: int,
         reason: StepReason,
         shown: Sequence[int],
+        guessed: int = 0,
     ) -> Step:
         """Commit the first `length` guesses, unless the row ends or its grammar objects sooner."""
         start, remaining = len(self.generated), self.remaining
@@ -115,6 +116,8 @@ class Row:
             logprobs,
             top_logprobs,
             shown,
+            guessed,
+            min(committed, length - 1) if guessed else 0,
         )
 
     def _extend(self, token_ids: TokenIds) -> StopReason | None:
