@@ -65,7 +65,8 @@ def describe(values: dict[str, Any]) -> list[str]:
         passes += f" and {count(values['encoder_passes'], 'encoder pass', 'encoder passes')}"
     outcome = f"{values['idle_passes']} idle, {values['jump_share']:.0%} jumps"
     if "guesses" in values:
-        outcome = f"{values['kept_guesses']} of {count(values['guesses'], 'guess', 'guesses')} kept"
+        guesses = count(values["guesses"], "guess", "guesses")
+        outcome += f", {values['kept_guesses']} of {guesses} kept"
     return [
         f"{count(values['tokens'], 'token', 'tokens')} in {passes}: "
         f"{values['tokens_per_pass']:.2f} tokens per pass, {outcome}",

@@ -258,6 +258,11 @@ def test_a_draft_model_saves_passes_and_changes_no_text(generate, llama):
         "draft",
         2,
     )
+    assert (
+        drafted["guesses"]
+        == drafted["kept_guesses"]
+        == drafted["tokens"] - drafted["forward_passes"]
+    )
     assert "needs --mode draft" in generate("--draft-model", llama, "--mode", "greedy").err
 
 
