@@ -13,6 +13,7 @@ from mlx_commit.integrations.detokenizer import INCOMPLETE, token_text
 
 # No UTF-8 text has this byte. llguidance keeps a token that starts with it out of all text.
 _CONTROL = b"\xff"
+_MOST_KEPT = 4  # for a tokenizer, since each request may name end tokens of its own
 
 
 class Vocabulary(NamedTuple):
@@ -31,6 +32,8 @@ def vocabulary_of(tokenizer: Any, end_ids: Iterable[int]) -> Vocabulary:
         raise ValueError("a grammar needs a model with a tokenizer.json and an end token")
     built = _built.setdefault(tokenizer, {})
     if ends not in built:
+        for stale in list(built)[: 1 - _MOST_KEPT]:
+            built.pop(stale, None)
         try:
             spelling = _Spelling(tokenizer, ends)
         except ValueError as error:

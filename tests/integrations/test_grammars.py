@@ -112,6 +112,9 @@ def test_a_vocabulary_is_built_once_and_goes_with_its_tokenizer():
     vocabulary = vocabulary_of(tokenizer, [end])
     assert vocabulary_of(tokenizer, tokenizer.eos_token_ids) is vocabulary
     assert vocabulary_of(tokenizer, [end, 5]).tokens.eos_tokens == [5, end]
+    for other in (6, 7, 8):  # Only the newest four are kept.
+        vocabulary_of(tokenizer, [end, other])
+    assert vocabulary_of(tokenizer, [end]) is not vocabulary
     parser = tokenizer_matcher(tokenizer, [end], from_regex("<think>"))
     think, alive = lm.token_id("<think>"), weakref.ref(tokenizer)
     del lm, tokenizer
