@@ -35,6 +35,8 @@ def pytest_generate_tests(metafunc):
         only_on, numerics = map(metafunc.definition.get_closest_marker, ("only_on", "numerics"))
         labels = backends.labels_by_kind(every_build=numerics is not None)
         kinds = only_on.args if only_on else labels if numerics else backends.USUAL_KINDS
+        if metafunc.config.getoption("--like-a-mac"):
+            labels |= {"gpu": labels["simulated"], "simulated": []}
         chosen = [label for kind in kinds for label in labels[kind]]
         metafunc.parametrize("backend", chosen, indirect=True)
 
@@ -46,6 +48,8 @@ def backend(request):
 
 
 def _simulator_modes(test):
+    if test.config.getoption("--like-a-mac"):
+        return ("fast",)
     if marker := test.get_closest_marker("modes"):
         return marker.args
     # float16 differs from bfloat16 only in how a number is converted.

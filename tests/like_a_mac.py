@@ -6,6 +6,7 @@ from unittest import mock
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_commit import active_backend
 from mlx_commit.backends.choice import BACKENDS
 from mlx_commit.integrations import whisper
 from mlx_commit.integrations.hub import loading
@@ -24,12 +25,16 @@ def half_precision_experts():
     return mock.patch.object(mx, "gather_mm", widened)
 
 
+def _on_cpu():
+    return active_backend() == "cpu"
+
+
 def _widened(layer, method):
     """Sum in float32 and round once, as a GPU does. MLX's own 16-bit product takes minutes here."""
     own = getattr(layer, method)
 
     def call(self, x):
-        if x.dtype == mx.float32:
+        if x.dtype == mx.float32 or _on_cpu():
             return own(self, x)
         return own(self, x.astype(mx.float32)).astype(mx.result_type(x, self.weight))
 
@@ -43,8 +48,8 @@ def like_a_mac():
     metal = simulated_backend(Simulator(("fast",), linted=False).metal_kernel, checks=False)
     with (
         mock.patch.dict(BACKENDS, metal=metal),
-        mock.patch.object(loading, "on_cpu", return_value=False),
-        mock.patch.object(whisper, "on_cpu", return_value=False),
+        mock.patch.object(loading, "on_cpu", _on_cpu),
+        mock.patch.object(whisper, "on_cpu", _on_cpu),
         half_precision_experts(),
         _widened(nn.Linear, "__call__"),
         _widened(nn.Embedding, "as_linear"),

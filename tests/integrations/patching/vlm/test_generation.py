@@ -79,6 +79,8 @@ def test_greedy_tokens_are_identical_and_come_from_our_kernels(
     assert not backend.launches
     with patched(backend, model.config.model_type) as launches:
         assert generate(model, **options) == expected
+    if backend.name != "cpu" and options.get("generation_mode") == "linear_speculative":
+        kernels = set()  # It needs only an argmax, which a GPU leaves to MLX.
     assert set(launches) == kernels
     assert "compilation failed" not in caplog.text
 
