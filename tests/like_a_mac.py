@@ -1,5 +1,6 @@
 """A Mac, as nearly as Linux can be one: Metal serves every op, and models stay in bfloat16."""
 
+from collections import deque
 from contextlib import contextmanager
 from unittest import mock
 
@@ -45,7 +46,9 @@ def _widened(layer, method):
 def like_a_mac():
     """The simulator is the automatic choice in every thread, though in no other process."""
     require_simulator()
-    metal = simulated_backend(Simulator(("fast",), linted=False).metal_kernel, checks=False)
+    simulator = Simulator(("fast",), linted=False)
+    simulator.launches = deque(maxlen=0)  # A growing list would look like a leak of ours.
+    metal = simulated_backend(simulator.metal_kernel, checks=False)
     with (
         mock.patch.dict(BACKENDS, metal=metal),
         mock.patch.object(loading, "on_cpu", _on_cpu),
