@@ -46,7 +46,7 @@ def input_buffers(name, shape, dtype, layout, ensure_row_contiguous):
     descriptions = {
         f"{name}_shape": _input(np.array(shape, np.int32).tobytes()),
         f"{name}_strides": _input(np.array(strides, np.int64).tobytes()),
-        f"{name}_ndim": _input(np.int32(len(shape)).tobytes()),
+        f"{name}_ndim": _input(np.array(len(shape), np.int32).tobytes()),
     }
     return data, descriptions
 
