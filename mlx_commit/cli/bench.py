@@ -1,6 +1,10 @@
 """Time the ops on this machine against plain MLX, or a model with and without the patch.
 
 Each op's answer is checked first. On a GPU it also compares threadgroup sizes.
+
+With --seconds N, each input is halved until a call fits in N seconds, and each side is timed for
+about that long. Rows name the size that was timed. If the run still falls behind, it stops and
+lists the rows that it left out.
 """
 
 from __future__ import annotations
@@ -52,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument(
         "--markdown",
         action="store_true",
-        help="print a report for an issue, with the chip and the self-checks; a failed one gives "
+        help="print a report to share, with the chip and the self-checks; a failed one gives "
         "status 1",
     )
     parser.add_argument(

@@ -3,6 +3,18 @@
 The reference decodes one token at a time with the original weights. With no other flag, the
 candidate is the model's parallel mode: drafts for a causal model, the default policy for a masked
 one, and blocks for DiffusionGemma. The candidate's flags combine.
+
+A masked model's reference fills the holes from left to right. DiffusionGemma's fixes the most
+confident position of a block in each pass, and its passes include its encoder's. Quantisation is
+MLX's affine kind, in groups of 64. A decode that breaks off, as on NaN logits, fails its prompt.
+
+The five levels of the coding suite are completion, function bodies, bug fixes, algorithms, and
+classes and decorators. Those of the infilling suite are single holes, pairs of holes, holes in
+code, runs of three, and longer runs in open prose.
+
+With --json it prints one object with token_match and pass_rate (both 0 to 1), verdict, partial,
+the totals of reference and candidate, and the lists levels, prompts (with both texts) and tensors
+(with each quantised one's error). After Ctrl-C the finished prompts are still printed.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Rank a model's tensors, and plan their precision for a memory budget.
 
 Only the safetensors headers are read, unless --measure or --compare is given.
+
+With --json it prints one object with tensors, most important first. With a budget, the object also
+has plan and uniform.
 """
 
 import argparse

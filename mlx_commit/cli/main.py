@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -42,7 +43,11 @@ def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
         module = importlib.import_module(f"mlx_commit.cli.{name}")
         description = module.__doc__ or ""
         command = commands.add_parser(
-            name, help=description.partition("\n")[0], description=description
+            name,
+            help=description.partition("\n")[0],
+            # Left to itself, argparse would run the paragraphs together.
+            description="\n\n".join(map(textwrap.fill, description.split("\n\n"))),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -2,6 +2,15 @@
 
 The text goes to standard output, a line for each window of up to 30 seconds. The model needs
 its tokenizer and generation_config.json beside its weights.
+
+Channels are mixed to one, and the audio is cut into windows at quiet moments. Whisper counts as
+unsure of a window when its tokens' mean log-probability is below -1. A window prints nothing if the
+model is unsure or loops, and gives "no speech" a probability above 0.6.
+
+A text that is unsure, or that zlib shrinks more than 2.4 times, is drawn again at up to five rising
+temperatures, with fixed seeds. A retry replaces the text if it passes both checks and the model is
+surer of it, or if the text is a loop: a repetition that never ends or is too long to have been
+spoken.
 """
 
 import argparse

@@ -1,7 +1,10 @@
 """Search the commit policy's parameters for a model and a suite.
 
 The winner is chosen on half of the prompts, reported on the other half beside the defaults, and
-written to a file that --policy reads.
+written to a file that --policy reads. After Ctrl-C the best policy so far is saved, but never over
+an existing file.
+
+With --json it prints one object with policy, held_out, tuning, weights, partial and trials.
 """
 
 import argparse

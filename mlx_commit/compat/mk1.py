@@ -2,6 +2,10 @@
 
 The policy differs from the current one in three ways: a NaN confidence stays NaN, a waiting row's
 stagnation counter resets whenever it makes progress, and either counter alone causes a jump.
+Only its functions take `vocab_size`, which they ignore.
+
+`canvas_vocab_statistics`, `oneshot_vocab_statistics`, `chunked_vocab_statistics` and
+`dense_vocab_statistics` each return a `VocabStatistics`. Their `chunk_size` has no effect.
 """
 
 from collections.abc import Sequence

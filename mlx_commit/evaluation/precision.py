@@ -25,7 +25,10 @@ class PrecisionPlan:
     """The bits of each module's weight, or None to leave it as stored.
 
     A plan is a `quant_predicate` for `mlx_lm.convert`. `nbytes` is the size of all the
-    model's tensors once it is applied.
+    model's tensors once it is applied. It raises on a module that it has no entry for.
+
+    Its file is at most 16 MiB of JSON, in which `null` leaves a weight as stored:
+    `{"version": 1, "nbytes": ..., "bits": {"layers.0.mlp.up_proj": 8, ...}}`.
     """
 
     bits: Mapping[str, int | None]
@@ -59,7 +62,12 @@ class PrecisionPlan:
 
 
 def plan_precision(ranking: Sequence[TensorImportance], budget: int) -> PrecisionPlan:
-    """The plan for `budget` bytes, in which no weight has fewer bits than a less important one."""
+    """The plan for `budget` bytes, in which no weight has fewer bits than a less important one.
+
+    All weights start at 2 bits and rise while the budget lasts. Keeping them in order may leave
+    some bytes unspent. The experts of a layer share their bits. Norms, biases, convolutions, expert
+    routers and rows that are not a multiple of 64 long stay as stored.
+    """
     headers = [entry.tensor for entry in ranking]
     spare = budget - _smallest_plan(headers, budget).nbytes
     # The experts of a layer are loaded into one module, so they move together.

@@ -19,7 +19,10 @@ class EvalInterrupt(KeyboardInterrupt):
 def evaluate(
     prompts: Sequence[Prompt], reference: Decoder, candidate: Decoder, *, progress: bool = False
 ) -> EvalReport:
-    """How closely `candidate` follows `reference` on each prompt."""
+    """How closely `candidate` follows `reference` on each prompt.
+
+    Ctrl-C raises `EvalInterrupt`, whose `reports` hold the finished prompts.
+    """
     return evaluate_all(prompts, reference, [candidate], progress=progress)[0]
 
 

@@ -142,7 +142,9 @@ def tune(
 ) -> TuneReport:
     """Pick the best of `policies` on half of the prompts, and report on the other half.
 
-    The default policy is always tried, and wins a tie. Ctrl-C raises `TuneInterrupt`.
+    The default policy is always tried, and wins a tie. Policies that give the model the same input
+    share that forward pass, in up to 2 GiB of logits. Ctrl-C raises `TuneInterrupt`, with a partial
+    `report`.
     """
     tuning, held_out = split_suite(prompts)
     reference = Decoder(lm, max_tokens=max_tokens)

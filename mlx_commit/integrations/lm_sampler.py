@@ -27,7 +27,8 @@ def make_sampler(
     As in mlx-lm, and unlike in ``token_stats``, each filter judges the whole distribution before
     the temperature, and ``top_p=0`` is off. ``top_k`` keeps the lowest ids in a tie.
     Above 256, ``top_k`` and ``min_tokens_to_keep`` cost a sort. XTC is not fused: with
-    ``xtc_probability`` above 0 this returns mlx-lm's own sampler.
+    ``xtc_probability`` above 0 this returns mlx-lm's own sampler. A ``top_k`` beyond the vocabulary
+    keeps everything.
 
     Returns:
         A function from logits or log-probabilities, ``[..., vocab]``, to uint32 token ids.

@@ -27,6 +27,10 @@ def expected_embedding(
 ) -> mx.array:
     """``softmax(logits) @ table``, as ``[..., dim]`` in the table's float type.
 
+    The sparse form lines the unlikely tokens up by id, and cuts their total probability into equal
+    parts of about ``1 / resolution``. The token in the middle of each part stands in for that part.
+    So unlikely tokens keep their total weight, which a top-k would drop, and nothing is random.
+
     Args:
         logits: ``[..., vocab]``.
         table: An array ``[vocab, dim]``, or an MLX embedding or linear layer, quantised or not.

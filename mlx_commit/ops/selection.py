@@ -77,6 +77,15 @@ def select_commit_lengths(
     ``stagnation_threshold`` and its failure rates fall by no more than ``min_progress`` a step.
 
     The positional arguments and ``valid_mask`` are ``[batch, canvas]``, other arrays ``[batch]``.
+
+    From equal failure rates, decisions equal those of Modilify's original on a CPU, except that the
+    mean progress may round differently. The fallback on a GPU adds the rates in another order, so a
+    sum that lands on the budget may fall the other way. A NaN rate ends a prefix, and blocks a
+    stagnation jump. ``stagnation_threshold`` may be an array, and the fallback then serves.
+
+    All the drop-in ops take NumPy arrays where the original does. They differ from it on purpose in
+    two cases. Any nonzero entry of a mask is true, where the original multiplies by it. A lone
+    terminal id of 0, such as ``mx.array(0)``, counts, where the original reads it as no id.
     """
     if jump_failure_budget is None:
         jump_failure_budget = JUMP_FAILURE_BUDGET

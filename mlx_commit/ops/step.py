@@ -61,6 +61,10 @@ def commit_step(
 
     A position whose statistics are NaN counts as invalid and is never committed.
 
+    A row's progress is how far its failure rates have fallen since the last step, averaged over the
+    positions up to the first at which the last step's rates exhaust the budget. After a wait, that
+    is the first position alone, since it blocks the rest.
+
     Args:
         stats: From :func:`token_stats`, each field ``[batch, canvas]``.
         state: From :meth:`CommitState.initial` or the previous step.

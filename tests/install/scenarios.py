@@ -1,4 +1,9 @@
-"""Real installs, each in a new environment. They take minutes: `make test-install` runs them."""
+"""Real installs, each in a new environment. They take minutes: `make test-install` runs them.
+
+They cover a wheel, an sdist and a git URL with pip and with uv; each MLX release under a build for
+another, following the warning's own command; no compiler; an MLX whose headers break the primitive;
+and no MLX backend.
+"""
 
 import functools
 import json

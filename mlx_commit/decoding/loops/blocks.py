@@ -1,4 +1,7 @@
-"""Block diffusion: refine a fixed block of positions until it is done, then start the next."""
+"""Block diffusion: refine a fixed block of positions until it is done, then start the next.
+
+Tokens stream out once they and all before them can no longer change.
+"""
 
 import dataclasses
 import itertools
