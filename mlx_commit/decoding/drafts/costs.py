@@ -96,7 +96,14 @@ class Timings:
     @property
     def needs_plain_time(self) -> bool:
         plain = self.by_width[1]
-        return len(plain) < 2 or self.passes - plain.taken_at > _PLAIN_INTERVAL
+        interval = max(_PLAIN_INTERVAL, self.stall / _SHARE_OF_TIME)
+        return len(plain) < 2 or self.passes - plain.taken_at > interval
+
+    @property
+    def stall(self) -> float:
+        """What it costs to wait for a token and then send no draft, in queued passes."""
+        queued = self.plain_seconds(True)
+        return self.plain_seconds(False) / queued - 1 if queued else 0
 
     def add(self, width: int, seconds: float, building: float, rewinding: float | None) -> None:
         if width == 1:
@@ -117,14 +124,18 @@ class Timings:
         return max(waited - building, building) if is_queued else waited
 
     def prices(self, widest: int, plain: float) -> Iterator[Price]:
-        """A width in doubt costs no less than a narrower one, and no more for each token."""
-        least = per_token = waited = self.by_width[1].best / plain
-        least_rewind = most_rewind = 0.0
-        now, reach = self.passes, _WIDTHS[0]
+        """A width in doubt costs no less than a narrower one, and no more for each token.
+
+        The stall, which is what a pass loses by not being queued, is the same at any width.
+        """
+        least = waited = self.by_width[1].best / plain
+        stall, per_token, least_rewind, most_rewind = waited - 1, 1.0, 0.0, 0.0
+        # The first width to try must be able to make up for the stall, or none would ever be tried.
+        now, reach = self.passes, round(_WIDTHS[0] * waited)
         for width in _WIDTHS:
             times, rewinds = self.by_width[width], self._rewinds[width]
             found = times.best / plain or self._hints.get(width, 0) * waited
-            in_proportion = per_token * width
+            in_proportion = stall + per_token * width
             most = found if times.trust(now) > 1 else min(found or math.inf, in_proportion)
             least = min(max(least, times.hope(now) / plain), most)
             if rewinds:
@@ -135,7 +146,7 @@ class Timings:
                 yield Price(width, least, most, least_rewind, min(most_rewind, most))
             if width >= widest:
                 return
-            per_token = most / width
+            per_token = max(most - stall, 0) / width
             reach = _BOLDEST_STEP * width if 0 < found < 2 * in_proportion else reach
 
 

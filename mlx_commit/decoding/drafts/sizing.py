@@ -110,7 +110,7 @@ class Sizer:
             self.wants_time = has_hope and timings.needs_plain_time
         choice = _Choice() if self.wants_time else self._best(chances)
         self._costs.earn(choice.cost, choice.gain)
-        gain = choice.gain if choice.width > 1 else -self._stall()
+        gain = choice.gain if choice.width > 1 else -max(self._timings.stall, _LEAST_STALL)
         self._usual_gain = _MEMORY * self._usual_gain + (1 - _MEMORY) * gain
         return choice
 
@@ -145,11 +145,6 @@ class Sizer:
         if not (plain := self._timings.plain_seconds(self._queues)):
             return []
         return list(self._timings.prices(widest, plain))
-
-    def _stall(self) -> float:
-        """What it costs to wait for a token and then send no draft."""
-        queued = self._timings.plain_seconds(True)
-        return max(self._timings.plain_seconds(False) / queued - 1 if queued else 0, _LEAST_STALL)
 
 
 def _experience_of(model: object) -> tuple[Rates, MeasuredCosts]:

@@ -174,9 +174,8 @@ class _LookupLoop(_TokenLoop):
         if not rows:
             vars(self).pop("_guesser", None)
             return
-        owner = getattr(
-            self.model, "__self__", self.model
-        )  # A bound method is made anew each time.
+        # A bound method is made anew each time.
+        owner = getattr(self.model, "__self__", self.model)
         self._sizer = Sizer(
             getattr(owner, "module", owner),
             self._pass_cost,

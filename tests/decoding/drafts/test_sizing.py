@@ -178,3 +178,13 @@ def test_a_bad_cost_is_named(cost):
         decode_tokens(
             markov(0), (1, 2, 1), Stopping(9), drafter=PromptLookup(), pass_cost=cost
         ).finish()
+
+
+@pytest.mark.parametrize("building", [0.4, 0.5, 0.6])
+def test_drafts_are_tried_where_building_a_pass_is_half_its_time(building):
+    """A queued pass then takes half as long as one that waits, which no draft of one makes up."""
+    sizer, guess = sizing.Sizer(None), Guess([0] * 63, [0.98**n for n in range(1, 64)])
+    for _ in range(12):
+        width = sizer.width([guess], 0)
+        sizer.learn(width, building + (1 - building) * COSTS["flat"](width), building, None)
+    assert width > 16
