@@ -5,7 +5,7 @@ from collections import deque
 from types import SimpleNamespace
 
 import mlx.core as mx
-from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_commit import token_logprobs
 from mlx_commit.decoding import BatchSampler, PromptLookup, Sampling
@@ -32,7 +32,7 @@ def prefilled(prompt):
     """A batch cache of one row, with all of the prompt but its last token."""
     cache = make_prompt_cache(lm.module)
     lm.module(mx.array([prompt[:-1]]), cache=cache)
-    return [BatchKVCache.merge([layer]) for layer in cache]
+    return [layer.merge([layer]) for layer in cache]
 
 
 sampler, lookup, cache = BatchSampler(), PromptLookup(DRAFT_TOKENS), []

@@ -99,8 +99,10 @@ class SamplerCore:
         Rows with long lists take the step again on their own, in place of their stand-ins.
         """
         _, batch, wide, places = self._arranged(rows)
-        drawn = step(batch, *by_row)
-        self._history.queue()
+        try:
+            drawn = step(batch, *by_row)
+        finally:
+            self._history.queue()
         if wide is None:
             return drawn
         index = mx.array(places)

@@ -13,7 +13,7 @@ from mlx_commit.decoding.sampler.core import SamplerCore
 from mlx_commit.decoding.sampler.history import Buffers, with_tokens
 from mlx_commit.decoding.sampler.requests import Request
 from mlx_commit.decoding.settings import GREEDY, Sampling
-from mlx_commit.ops.arguments import all_integers, describe, integer
+from mlx_commit.ops.arguments import all_integers, by_row, describe, integer, stop_ids_by_row
 from mlx_commit.ops.distribution import Distribution
 from mlx_commit.ops.drawing import checked_keys
 from mlx_commit.ops.options import checked_options
@@ -120,21 +120,16 @@ class BatchSampler(SamplerCore):
         if not rows:
             return verify_drafts(target_logits, draft_ids, temperature=0)
         allowed = _checked_masks(allowed, target_logits.shape)
-        if not isinstance(max_length, mx.array | None):
-            most = min(integer("verify", "max_length", max_length, 0), count)
-            max_length = mx.full(len(rows), most)
+        ends = _checked_ends(stop_token_ids, max_length, len(rows), count)
         self._know_vocab(target_logits)
 
         def step(batch: Batch, stops: Any, lengths: Any, *arrays: Any) -> VerifiedDrafts:
-            stops = stop_token_ids if stops is None else stops
-            lengths = max_length if lengths is None else lengths
             verified = batch.verify(*arrays, stop_token_ids=stops, max_length=lengths)
             if (buffers := batch.buffers(room=count)) is not None:
                 buffers = with_tokens(buffers, verified.token_ids, verified.lengths[:, None])
             batch.advance(buffers, *verified)
             return verified
 
-        ends = _if_by_row(stop_token_ids, len(rows), 2), _if_by_row(max_length, len(rows), 1)
         return self._run(rows, step, *ends, target_logits, draft_ids, draft_logits, allowed)
 
     def _checked_rows(self, rows: Sequence[int] | None) -> tuple[int, ...]:
@@ -177,6 +172,14 @@ def _checked_masks(allowed: Any, shape: tuple[int, ...]) -> mx.array | None:
     return words.squeeze(1) if words.shape[1] == 1 else words
 
 
-def _if_by_row(value: Any, rows: int, ndim: int) -> mx.array | None:
-    is_by_row = isinstance(value, mx.array) and value.ndim == ndim and len(value) == rows
-    return value if is_by_row else None
+def _checked_ends(stop_ids: Any, max_length: Any, rows: int, count: int) -> tuple[Any, Any]:
+    """Each has an entry for each row, unless it is off."""
+    stops = stop_ids_by_row("verify", stop_ids, rows, None)
+    if isinstance(max_length, mx.array):
+        max_length = by_row("verify", "max_length", max_length, rows, None, integers=True)
+    elif max_length is not None:
+        max_length = mx.array(min(integer("verify", "max_length", max_length, 0), count))
+    return (
+        () if stops is None else mx.broadcast_to(stops, (rows, stops.shape[1])),
+        None if max_length is None else mx.broadcast_to(max_length, (rows,)),
+    )

@@ -312,3 +312,33 @@ def test_threads_take_turns():
 
     pools = itertools.cycle([ThreadPoolExecutor(1) for _ in range(3)])
     assert tokens(lambda *call: next(pools).submit(*call).result()) == tokens(operator.call)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"stop_token_ids": "end"}, {"max_length": mx.array([1.5, 2, 3])}], ids=str
+)
+def test_a_refused_call_leaves_no_trace_for_the_next_thread(bad):
+    sampler, drafts = BatchSampler(), mx.array([[1], [2]])
+    for _ in range(2):
+        sampler.add(Sampling(1.0, seed=0, presence_penalty=1))
+    with ThreadPoolExecutor(1) as pool, pytest.raises((TypeError, ValueError)):
+        pool.submit(lambda: sampler.verify(mx.zeros((2, 2, 4)), drafts, **bad)).result()
+    sampler.add(Sampling(suppress_ids=(VOCAB - 1,)))  # Those logits were never drawn from.
+    assert sampler(mx.zeros((3, VOCAB))).ids.min() >= 0
+
+
+@pytest.mark.parametrize(
+    ("ends", "lengths"),
+    [
+        ({"stop_token_ids": [1300]}, [1, 1, 1]),
+        ({"stop_token_ids": mx.array([[1300, -1], [9, 1301], [-1, -1]])}, [1, 2, 3]),
+        ({"stop_token_ids": mx.array([1301, 8, 9]), "max_length": mx.array([3, 1, 3])}, [2, 1, 2]),
+        ({"max_length": 0}, [0, 0, 0]),
+    ],
+)
+def test_stops_and_limits_reach_rows_with_long_lists(ends, lengths):
+    sampler, wanted = BatchSampler(), mx.array([[1300, 1301, 1302]] * 3)
+    for sampling in Sampling(), LONG_LISTS[1], LONG_LISTS[1]:
+        sampler.add(sampling)
+    logits = 9.0 * (wanted[..., None] == mx.arange(1600))
+    assert sampler.verify(logits, wanted[:, :2], **ends).lengths.tolist() == lengths
