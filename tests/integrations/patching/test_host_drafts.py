@@ -19,6 +19,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_commit import patch
 from mlx_commit.decoding.drafts import sizing
+from mlx_commit.decoding.drafts.passages import common_length
+from mlx_commit.integrations import caches
 from mlx_commit.integrations.patching.lm import steps, toy
 from mlx_commit.integrations.patching.lm.constraint import Constraint
 from tests.decoding.toys import END, digits
@@ -333,3 +335,72 @@ def test_drafts_are_off_by_default_and_only_for_mlx_lm():
     assert not applied.drafted
     with pytest.raises(ValueError, match='drafts is for "mlx_lm"'):
         patch("mlx_vlm", drafts=True)
+
+
+def test_logits_that_no_kernel_reads_are_drawn_at_each_position(drafting):
+    class Exact(toy.ToyModel):
+        def __call__(self, inputs, cache):
+            return super().__call__(inputs, cache).astype(mx.float64, stream=mx.cpu)
+
+    def run():
+        pairs = host.generate_step(mx.array(toy.PROMPTS[0]), Exact(), mx.cpu, max_tokens=30)
+        return [token for token, _ in pairs]
+
+    expected = run()
+    with drafting() as applied:
+        assert run() == expected
+    assert applied.drafted["kept"]
+
+
+def either_loop(model, drafter, both, **options):
+    if drafter:
+        return speculated(model, drafter, prompt_cache=both, **options)
+    options = {"prompt_cache": both, "logits_processors": narrowed()} | options
+    return host.generate_step(mx.array(PROMPT), model, **options)
+
+
+def assert_all_hold(models, both, token_ids):
+    size = len(both) // len(models)
+    for place, model in enumerate(models):
+        assert_holds(model, both[place * size :][:size], token_ids)
+
+
+@pytest.mark.parametrize("has_drafter", [False, True])
+@pytest.mark.parametrize("name", ["gemma3_text", "mamba2"])
+def test_an_interrupt_inside_a_draft_leaves_what_was_given_out(name, has_drafter, drafting):
+    models = [build(name), build(name, seed=1)][: 1 + has_drafter]
+    both, seen = [layer for model in models for layer in make_prompt_cache(model)], []
+
+    def interrupting(draft, *rest):
+        if draft and len(seen) > 8:
+            raise KeyboardInterrupt
+        return common_length(draft, *rest)
+
+    with drafting(), mock.patch.object(steps, "common_length", interrupting):
+        tokens = either_loop(models[0], has_drafter and models[1], both)
+        with pytest.raises(KeyboardInterrupt):
+            seen.extend(token for token, _, *_ in tokens)
+    assert_all_hold(models, both, PROMPT + seen)
+
+
+@pytest.mark.parametrize("has_drafter", [False, True])
+def test_a_loop_that_was_left_open_does_not_harm_the_next_turn(has_drafter, drafting):
+    models = [build("llama")] * (1 + has_drafter)
+    with drafting():
+        for count in range(14, 24, 3):
+            both = [layer for model in models for layer in make_prompt_cache(model)]
+            turn = partial(either_loop, models[0], has_drafter and models[1], both)
+            first = turn()
+            text = PROMPT + [next(first)[0] for _ in range(count)]
+            text += PROMPT + [each[0] for each in turn(max_tokens=2)]
+            del first
+            assert_all_hold(models, both, text)
+
+
+def test_a_limit_counts_a_cache_whose_tokens_were_not_given(drafting, monkeypatch):
+    monkeypatch.setattr(caches, "draft_limit", lambda *_: 45)
+    model = toy.ToyModel(period=10**6)
+    model(mx.array([[*range(8)] * 5]), prompt_cache := make_prompt_cache(model))
+    with drafting() as applied:
+        batch(model, [{"prompts": [*range(8), 0], "caches": prompt_cache, "max_tokens": 20}])
+    assert (applied.drafted["tokens"], applied.drafted["guessed"]) == (20, 0)

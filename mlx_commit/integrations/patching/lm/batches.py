@@ -1,5 +1,6 @@
 """The steps of mlx-lm's `GenerationBatch`. Between them, its state is what the host would leave."""
 
+import copy
 import math
 import weakref
 from collections.abc import Iterator
@@ -12,9 +13,9 @@ import mlx.core as mx
 from mlx_commit.integrations.patching import samplers, swaps
 from mlx_commit.integrations.patching.hook import Function, Hook
 from mlx_commit.integrations.patching.lm import toy
-from mlx_commit.integrations.patching.lm.rows import Row
+from mlx_commit.integrations.patching.lm.rows import Row, seed_for
 from mlx_commit.integrations.patching.lm.sampling import MAKE_SAMPLER
-from mlx_commit.integrations.patching.lm.steps import Stepper, Turn, feed, plain_pass
+from mlx_commit.integrations.patching.lm.steps import Stepper, Turn, cached_length, feed, plain_pass
 
 _STEP = "mlx_lm.generate:GenerationBatch._step"
 _NEXT = "mlx_lm.generate:GenerationBatch.next"
@@ -27,6 +28,15 @@ _FIELDS = {
 # By the row's stop matcher, which the host moves from batch to batch and drops with the row.
 _rows: WeakKeyDictionary[Any, Row] = WeakKeyDictionary()
 _steppers: WeakKeyDictionary[Any, Stepper] = WeakKeyDictionary()
+_seeds: WeakKeyDictionary[Any, mx.array | None] = WeakKeyDictionary()  # by stop sequences
+
+
+def admit(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Requests leave the queue in order, but drafts decide in which order their prompts end."""
+    batch = original(*args, **kwargs)
+    batch.stop_sequences = list(map(copy.copy, batch.stop_sequences))  # Requests may share one.
+    _seeds.update(zip(batch.stop_sequences, map(seed_for, _samplers(batch)), strict=True))
+    return batch
 
 
 def step(self: Any) -> Any:
@@ -64,7 +74,8 @@ def next_responses(self: Any) -> Any:
         )
         for i, row in enumerate(rows)
     ]
-    length = max(map(len, self.tokens))
+    # A caller may have given a cache without its tokens.
+    length = max(cached_length(self.prompt_cache), *map(len, self.tokens))
     outputs, self._next_tokens, keep = stepper.step(
         self.prompt_cache, turns, self._next_tokens, length, math.inf
     )
@@ -106,7 +117,8 @@ def _rows_of(batch: Any) -> list[Row]:
         processors = (batch.logits_processors and batch.logits_processors[i]) or ()
         row = _rows.get(matcher)
         if row is None or row.sampler is not sampler or row.processors is not processors:
-            row = _rows[matcher] = Row(sampler, processors, batch._token_context[i])
+            seed = _seeds.pop(batch.stop_sequences[i], None)
+            row = _rows[matcher] = Row(sampler, processors, batch._token_context[i], seed)
         rows.append(row)
     return rows
 
@@ -147,6 +159,17 @@ NEXT = Hook(
     needs=STEP,
     optional=True,
     gain="drafts for batches, and so for most of a server's requests",
+    counted=False,
+    needs_kernels=False,
+)
+ADMIT = Hook(
+    "mlx_lm.generate:BatchGenerator._make_batch",
+    admit,
+    _try,
+    needs=NEXT,
+    wraps=True,
+    optional=True,
+    gain="a seed that repeats a batch with drafts",
     counted=False,
     needs_kernels=False,
 )

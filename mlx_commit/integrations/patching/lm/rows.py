@@ -22,15 +22,20 @@ _GREEDY = HostSampling()
 class Row:
     """`context` is the host's `TokenBuffer`, with the tokens that the processors see."""
 
-    def __init__(self, sampler: Function, processors: Sequence[Function] | None, context: Any):
+    def __init__(
+        self,
+        sampler: Function,
+        processors: Sequence[Function] | None,
+        context: Any,
+        seed: mx.array | None = None,
+    ) -> None:
         self.sampler, self.processors, self._context = sampler, processors or (), context
         self.settings = settings_of(sampler)
         self.constraint = next((x for x in self.processors if isinstance(x, Constraint)), None)
         self.drawn = 0
         """The place in the output of the next token to be drawn."""
         self.tally: Counter[str] = Counter()
-        # Taken in the order in which requests join, and so whatever their batches and drafts.
-        self._seed = next_key() if self.settings and self.settings.temperature else None
+        self._seed = seed_for(sampler) if seed is None else seed
 
     @cached_property
     def may_draft(self) -> bool:
@@ -85,6 +90,12 @@ def settings_of(sampler: Function) -> HostSampling | None:
     return settings if settings and (payoff.is_fused() or not settings.temperature) else None
 
 
+def seed_for(sampler: Function) -> mx.array | None:
+    """A request's one share of MLX's random state, if we make its draws."""
+    settings = settings_of(sampler)
+    return next_key() if settings and settings.temperature else None
+
+
 def described(tally: Counter[str]) -> str:
     return (
         f"{tally['tokens']} tokens in {tally['passes']} passes, "
@@ -118,7 +129,7 @@ def _processed(row: Row, logits: mx.array, draft: Any) -> list[mx.array]:
 def drawn(path: str, rows: Sequence[Row], logprobs: mx.array) -> mx.array:
     """A token for each line of `normalized`. A draw is keyed by its row and its place.
 
-    A row that we cannot serve gets its own sampler's token, or its error, at its first position.
+    A row that we cannot serve gets its own sampler's tokens, or its error.
     """
     width, vocab = len(logprobs) // len(rows), logprobs.shape[-1] * payoff.can_read(logprobs)
     ours = [x if (x := row.settings) and x.top_k < vocab else None for row in rows]
@@ -137,8 +148,8 @@ def drawn(path: str, rows: Sequence[Row], logprobs: mx.array) -> mx.array:
     for place, row in enumerate(rows):
         if ours[place] is None:
             swaps.count(path, samplers.UNKNOWN_SAMPLER)
-            first = slice(place * width, place * width + 1)
-            ids[first] = row.sampler(logprobs[first])
+            lines = slice(place * width, place * width + (width if row.may_draft else 1))
+            ids[lines] = row.sampler(logprobs[lines])
     if is_sampled:
         swaps.count(path)
     return ids

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
@@ -14,7 +15,7 @@ from mlx_commit.integrations.patching.lm import toy
 from mlx_commit.integrations.patching.lm.rows import Row
 from mlx_commit.integrations.patching.lm.sampling import MAKE_SAMPLER
 from mlx_commit.integrations.patching.lm.serving import Served, serving
-from mlx_commit.integrations.patching.lm.steps import Stepper, Turn, plain_pass
+from mlx_commit.integrations.patching.lm.steps import Stepper, Turn, cached_length, plain_pass
 
 _LOOP = "mlx_lm.generate:generate_step"
 _SHARED_ARGUMENTS = {
@@ -23,6 +24,8 @@ _SHARED_ARGUMENTS = {
 }
 _OWN_ARGUMENTS = {"max_kv_size", "prompt_progress_callback", "input_embeddings"}
 _CLEARING_INTERVAL = 256  # in passes. MLX would keep the buffers of every length of cache.
+
+_loops: WeakValueDictionary[int, Generator[Any, None, None]] = WeakValueDictionary()  # by cache
 
 
 class Call(SimpleNamespace):
@@ -38,6 +41,14 @@ class Call(SimpleNamespace):
     @property
     def is_empty(self) -> bool:
         return not (len(self.prompt) and self.max_tokens)
+
+    def alone(self, loop: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        """A loop that was left open on the same cache must give its draft back first."""
+        if self.prompt_cache is not None:
+            if earlier := _loops.get(id(self.prompt_cache)):
+                earlier.close()
+            _loops[id(self.prompt_cache)] = loop
+        yield from loop
 
     def row(self, context: mx.array) -> Row:
         from mlx_lm import sample_utils
@@ -74,19 +85,11 @@ class Call(SimpleNamespace):
         return math.inf if self.max_tokens < 0 else self.max_tokens - given_out
 
 
-def cached_length(cache: list[Any]) -> int:
-    """0 for a cache that is all recurrent, where no limit depends on it."""
-    from mlx_commit.integrations.caches.marks import layers_of
-
-    offsets = (getattr(layer, "offset", 0) for layer in layers_of(cache))
-    return max((offset for offset in offsets if isinstance(offset, int)), default=0)
-
-
 def generate_step(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     call = Call.of(original, _OWN_ARGUMENTS, args, kwargs)
     if call is None or call.input_embeddings is not None or call.is_empty:
         return NotImplemented
-    return _tokens(call, serving.get())
+    return call.alone(_tokens(call, serving.get()))
 
 
 def _tokens(call: Call, served: Served) -> Generator[tuple[int, mx.array], None, None]:

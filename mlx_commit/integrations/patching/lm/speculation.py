@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,8 +15,8 @@ from mlx_commit.integrations.patching.lm import toy
 from mlx_commit.integrations.patching.lm.rows import normalized
 from mlx_commit.integrations.patching.lm.sampling import MAKE_SAMPLER
 from mlx_commit.integrations.patching.lm.serving import serving
-from mlx_commit.integrations.patching.lm.single import Call, cached_length
-from mlx_commit.integrations.patching.lm.steps import kept_until_stop
+from mlx_commit.integrations.patching.lm.single import Call
+from mlx_commit.integrations.patching.lm.steps import cached_length, kept_until_stop, tentatively
 from mlx_commit.integrations.patching.verifier import Verifier
 from mlx_commit.ops.drawing import next_key
 
@@ -54,32 +55,16 @@ class _Rounds:
 
     def run(self, token: int, room: float, end_ids: frozenset[int]) -> list[_Token]:
         """The drafts that hold, up to an end token, and one token more."""
-        from mlx_commit.integrations.caches import Tentative
-
-        call, row, count = self._call, self.row, self._count(room)
-        row.feed(mx.array([token]))
-        self._owed.append(token)
-        drafts = mx.array([], mx.uint32)
-        if count:
-            self._target = Tentative(call.model, self._cache)
-            self._drafter = Tentative(call.draft_model, self._small_cache)
-            drafts = self._drafts(count)
-        inputs = mx.concatenate([mx.array([token], mx.uint32), drafts])[None]
-        logits = self._target(inputs) if count else call.model(inputs, cache=self._cache)
-        logprobs = normalized([row], logits[:, -count - 1 :], [drafts])
-        if self._verifier and count:
-            swaps.count(_LOOP)
-            chosen = self._verifier.verify(logprobs[None], drafts[None])[0]
-        else:
-            chosen = row.sampler(logprobs)
-        mx.eval(chosen, drafts)
-        lists: Any = drafts.tolist(), chosen.tolist()
-        self._guessed, token_ids = lists
-        kept, _ = kept_until_stop(self._guessed, token_ids, end_ids.__contains__)
-        row.count(_LOOP, passes=1, guessed=count, kept=len(kept))
-        found = [(token_ids[i], logprobs[i], i < len(kept)) for i in range(len(kept) + 1)]
-        mx.eval([each[1] for each in found])
-        return found
+        call = self._call
+        self.row.feed(mx.array([token]))
+        if count := self._count(room):
+            with (
+                tentatively(call.model, self._cache) as self._target,
+                tentatively(call.draft_model, self._small_cache) as self._drafter,
+            ):
+                return self._verified(self._target, token, self._drafts(token, count), end_ids)
+        target = partial(call.model, cache=self._cache)
+        return self._verified(target, token, mx.array([], mx.uint32), end_ids)
 
     def keep(self, count: int) -> None:
         """Of the last round's drafts."""
@@ -110,8 +95,8 @@ class _Rounds:
         limit = min(draft_limit(*pair) if pair[1] else math.inf for pair in pairs)
         return int(max(min(count, limit - self._length - 1), 0))
 
-    def _drafts(self, count: int) -> mx.array:
-        drafts, inputs = mx.array([], mx.uint32), mx.array(self._owed, mx.uint32)
+    def _drafts(self, token: int, count: int) -> mx.array:
+        drafts, inputs = mx.array([], mx.uint32), mx.array([*self._owed, token], mx.uint32)
         draw = self._verifier.draft if self._verifier else self.row.sampler
         for _ in range(count):
             logits = self._drafter(self._readable(inputs)[None])[:, -1, : self._vocab]
@@ -122,6 +107,27 @@ class _Rounds:
             drafts = mx.concatenate([drafts, inputs])
             mx.async_eval(drafts)
         return drafts
+
+    def _verified(
+        self, target: Function, token: int, drafts: mx.array, end_ids: frozenset[int]
+    ) -> list[_Token]:
+        row, count = self.row, len(drafts)
+        logits = target(mx.concatenate([mx.array([token], mx.uint32), drafts])[None])
+        logprobs = normalized([row], logits[:, -count - 1 :], [drafts])
+        if self._verifier and count:
+            swaps.count(_LOOP)
+            chosen = self._verifier.verify(logprobs[None], drafts[None])[0]
+        else:
+            chosen = row.sampler(logprobs)
+        mx.eval(chosen, drafts)
+        lists: Any = drafts.tolist(), chosen.tolist()
+        self._guessed, token_ids = lists
+        kept, _ = kept_until_stop(self._guessed, token_ids, end_ids.__contains__)
+        row.count(_LOOP, passes=1, guessed=count, kept=len(kept))
+        found = [(token_ids[i], logprobs[i], i < len(kept)) for i in range(len(kept) + 1)]
+        mx.eval([each[1] for each in found])
+        self._owed.append(token)
+        return found
 
     def _readable(self, token_ids: mx.array) -> mx.array:
         """Any token may stand in for one that the drafter lacks: its drafts are only worse."""
@@ -140,7 +146,7 @@ def generate(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     call = Call.of(original, {"draft_model", "num_draft_tokens"}, args, kwargs)
     if call is None or call.is_empty:
         return NotImplemented
-    return _tokens(call, serving.get().end_ids)
+    return call.alone(_tokens(call, serving.get().end_ids))
 
 
 def _tokens(call: Call, end_ids: frozenset[int]) -> Generator[_Token, None, None]:

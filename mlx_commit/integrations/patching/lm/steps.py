@@ -5,8 +5,9 @@ the caller has seen. A pass feeds it, and so gives it out together with the gues
 """
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
@@ -16,6 +17,9 @@ from mlx_commit.decoding.drafts.passages import common_length
 from mlx_commit.decoding.drafts.sizing import Sizer
 from mlx_commit.integrations.patching import payoff, ranks
 from mlx_commit.integrations.patching.lm.rows import Row, drawn, normalized
+
+if TYPE_CHECKING:
+    from mlx_commit.integrations.caches import Tentative
 
 MOST_ROWS = 16  # A larger batch fills the device, and guessing for it would hold Python up.
 
@@ -55,6 +59,27 @@ def plain_pass(
     for row in rows:
         row.drawn += 1
     return ids, list(logprobs)
+
+
+def cached_length(cache: list[Any]) -> int:
+    """Of its longest row. 0 for a cache that is all recurrent, where no limit depends on it."""
+    from mlx_commit.integrations.caches.marks import layers_of
+
+    offsets = ((layer, getattr(layer, "offset", 0)) for layer in layers_of(cache))
+    return max((x if isinstance(x, int) else layer.size() for layer, x in offsets), default=0)
+
+
+@contextmanager
+def tentatively(model: Any, cache: list[Any], rows: int = 1) -> Iterator["Tentative"]:
+    """After an error or an interrupt, no guess stays in the caller's cache."""
+    from mlx_commit.integrations.caches import Tentative
+
+    tentative = Tentative(model, cache)
+    try:
+        yield tentative
+    except BaseException:
+        tentative.keep([0] * rows)
+        raise
 
 
 def feed(rows: Sequence[Row], inputs: mx.array) -> None:
@@ -103,7 +128,8 @@ class Stepper:
             firsts, guesses = self._read(turns, inputs, length, most)
             if (width := self._width(cache, guesses, length)) > 1:
                 drafts = [guess.token_ids[: width - 1] for guess in guesses]
-                return self._drafted(cache, turns, firsts, drafts)
+                with tentatively(self._model, cache, len(rows)) as tentative:
+                    return self._drafted(tentative, turns, firsts, drafts)
         start = time.perf_counter()
         next_ids, logprobs = plain_pass(self._path, self._model, cache, rows, inputs)
         building = time.perf_counter() - start
@@ -152,16 +178,18 @@ class Stepper:
         return int(min(width, limit - length))
 
     def _drafted(
-        self, cache: list[Any], turns: Sequence[Turn], firsts: list[Output], drafts: list[list[int]]
+        self,
+        tentative: "Tentative",
+        turns: Sequence[Turn],
+        firsts: list[Output],
+        drafts: list[list[int]],
     ) -> Outcome:
-        from mlx_commit.integrations.caches import Tentative
-
         start, rows = time.perf_counter(), [turn.row for turn in turns]
         for row, draft in zip(rows, drafts, strict=True):
             if row.constraint and draft:
                 del draft[row.constraint.parser.allowed_length(draft) :]
         lines = [first.token_ids + draft for first, draft in zip(firsts, drafts, strict=True)]
-        width, tentative = max(map(len, lines)), Tentative(self._model, cache)
+        width = max(map(len, lines))
         inputs = mx.array([line + line[-1:] * (width - len(line)) for line in lines], mx.uint32)
         logprobs = normalized(rows, tentative(inputs), drafts)
         building = time.perf_counter() - start
