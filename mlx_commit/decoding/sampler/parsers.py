@@ -36,11 +36,13 @@ class Parser:
         """Advance by `token`, if it may come next."""
         if self.is_complete or not allows(self.mask, token):
             return False
-        self._ahead = None
+        ahead, self._ahead = self._ahead, None
         if token in self._stop_ids:
             self.mask, self.is_complete = self._with_stops(b"", True), True
         else:
             self._advance(token)
+        if ahead and ahead.drafts[:1] == [token]:  # Or a forced run would be read at each token.
+            self._ahead = _Lookahead(ahead.parser, ahead.drafts[1:], [self.mask, *ahead.masks[2:]])
         return True
 
     def masks_after(self, drafts: Sequence[int]) -> list[bytes]:

@@ -5,6 +5,7 @@ import random
 import statistics
 import time
 import weakref
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from mlx_commit.decoding import PromptLookup, Sampling, Stopping, decode_tokens
 from mlx_commit.decoding.drafts import sizing
 from mlx_commit.decoding.drafts.lookup import Guess, Guesser, Rates
+from mlx_commit.decoding.sampler.parsers import Parser
 from tests.decoding.toys import digits, markov
 
 VOCAB = 200
@@ -188,3 +190,15 @@ def test_drafts_are_tried_where_building_a_pass_is_half_its_time(building):
         width = sizer.width([guess], 0)
         sizer.learn(width, building + (1 - building) * COSTS["flat"](width), building, None)
     assert width > 16
+
+
+def test_forced_tokens_that_are_not_sent_are_found_once():
+    forced = [*range(10)] * 4
+    sampling = Sampling(grammar=digits("".join(map(str, forced))))
+    options = {"sampling": sampling, "drafter": PromptLookup(), "pass_cost": COSTS["steep"]}
+    with mock.patch.object(Parser, "take", autospec=True, side_effect=Parser.take) as take:
+        assert (
+            decode_tokens(markov(0), (1,), Stopping(), **options).finish().result.token_ids
+            == forced
+        )
+    assert take.call_count <= 2 * len(forced)
