@@ -6,6 +6,7 @@ from mlx_commit.integrations.patching import ranks
 from mlx_commit.integrations.patching.hook import Hook
 from mlx_commit.integrations.patching.lm import batches, single
 from mlx_commit.integrations.patching.lm import sampling as lm_sampling
+from mlx_commit.integrations.patching.lm import server as lm_server
 from mlx_commit.integrations.patching.lm import speculation as lm_speculation
 from mlx_commit.integrations.patching.lm import top_logprobs as lm_top_logprobs
 from mlx_commit.integrations.patching.lm import training as lm_training
@@ -41,6 +42,7 @@ PARTS = {
             batches.STEP,
             single.ENDS,
             *lm_speculation.HOOKS,
+            *lm_server.HOOKS,
             *lm_top_logprobs.HOOKS,
             *lm_training.HOOKS,
             ranks.LM_HOOK,

@@ -1,24 +1,15 @@
 """Both hosts' servers over HTTP on loopback, started by `mlx-commit run` and without it."""
 
-import json
-import os
 import re
-import signal
-import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection
-from pathlib import Path
+from functools import partial
 
 import pytest
 
 from tests.integrations import saved_models, tiny_models
+from tests.integrations.patching.servers import serving
 
-LOOPBACK, PATIENCE, TOKENS = "127.0.0.1", 180, 10
-ROOT = Path(__file__).parents[3]
+TOKENS = 10
 WATCHED = "tests.integrations.patching.serve"
 LOGPROBS = {"logprobs": True, "top_logprobs": 4}
 # Each of these has one possible text.
@@ -42,41 +33,8 @@ def model(tmp_path_factory):
     return str(folder)
 
 
-@contextmanager
-def serving(command, output):
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", *command, "--host", LOOPBACK, "--port", str(port)]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TOP_LOGPROBS_K": "4"}
-    # A shell's background job ignores SIGINT, and the server would inherit that and never stop.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with output.open("w") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, cwd=ROOT)
-    signal.signal(signal.SIGINT, inherited)
-
-    def ask(body):
-        deadline = time.monotonic() + PATIENCE
-        with closing(HTTPConnection(LOOPBACK, port, timeout=PATIENCE)) as connection:
-            while connection.sock is None:
-                assert process.poll() is None and time.monotonic() < deadline, output.read_text()
-                try:
-                    connection.connect()
-                except ConnectionRefusedError:
-                    time.sleep(0.1)
-            headers = {"Content-Type": "application/json"}
-            connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
-            response = connection.getresponse()
-            assert response.status == 200, response.read()
-            return json.load(response)["choices"][0]
-
-    try:
-        yield ask
-    finally:
-        process.send_signal(signal.SIGINT)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        process.kill()
-        process.wait()
+def choice_of(server, body):
+    return server.ask("<5>", **body).choices[0].to_dict()
 
 
 def top_logprobs(choice):
@@ -89,11 +47,7 @@ def top_logprobs(choice):
 def test_concurrent_requests_get_the_unpatched_answers_from_our_kernels(host, model, tmp_path):
     kernels, output = tmp_path / "kernels", tmp_path / "patched"
     arguments = [f"{host}.server", "--model", model]
-    common = {
-        "model": model,
-        "messages": [{"role": "user", "content": "<5>"}],
-        "max_tokens": TOKENS,
-    }
+    common = {"model": model, "max_tokens": TOKENS}
     never_end = {str(tiny_models.EOS_ID): -100}
     bodies = [
         common | settings | {"logit_bias": never_end | settings.get("logit_bias", {})}
@@ -104,7 +58,9 @@ def test_concurrent_requests_get_the_unpatched_answers_from_our_kernels(host, mo
         serving([WATCHED, kernels, "run", *arguments], output) as patched,
         ThreadPoolExecutor(len(bodies)) as clients,
     ):
-        expected, actual = (list(clients.map(ask, bodies)) for ask in (unpatched, patched))
+        expected, actual = (
+            list(clients.map(partial(choice_of, server), bodies)) for server in (unpatched, patched)
+        )
 
     for settings, theirs, ours in zip(CERTAIN, expected, actual, strict=False):
         assert ours["message"]["content"] == theirs["message"]["content"]
