@@ -113,6 +113,11 @@ _ROWS = {
     "tokens a pass, patched mlx-vlm over unpatched": (AT_LEAST, 1, 1),
     "patched, eight samplers: a step over a greedy one": (AT_MOST, 1.03, None),
     "a masked diffusion model's sampling: faster patched": (AT_LEAST, 20, 1),
+    # Tokens a second through `mlx-commit run mlx_lm.server`, with SmolLM2 135M in float32.
+    "mlx_lm.server, one edit: faster than unpatched": (AT_LEAST, 3, None),
+    "mlx_lm.server, one edit with its prompt: faster than unpatched": (AT_LEAST, 2.5, None),
+    "mlx_lm.server, two edits at once: faster than unpatched": (AT_LEAST, 1.5, None),
+    "mlx_lm.server: speed over unpatched": (AT_LEAST, 0.97, 0.97),
     # The floor is the head's matmul, and then one read of most of the table.
     "a sparse DiffusionGemma step: time over its head": (AT_MOST, 1.3, 1.7),
     "a sparse DiffusionGemma step: memory": (AT_MOST, 350, 350, " MB"),

@@ -14,7 +14,7 @@ from unittest import mock
 import mlx.core as mx
 
 from mlx_commit import patch
-from mlx_commit.benchmark import batches
+from mlx_commit.benchmark import batches, prompts
 from mlx_commit.integrations.hub import loading, weights
 from mlx_commit.integrations.patching.parts import DIFFUSION_MODELS
 
@@ -22,7 +22,7 @@ TEMPERATURE, TOP_P = 0.8, 0.9
 BATCH = len(batches.SAMPLED)
 _DRAFTS = 3  # As in mlx-lm's commands.
 _ROUNDS = 3
-_WARM_UP_TOKENS = 2
+_WARM_UP_TOKENS, _WARM_UP_TOKENS_WITH_DRAFTS = 2, 48  # Wider passes have other kernels.
 
 # Takes the most tokens and whether to sample, and yields the host's own responses.
 Stream = Callable[[int, bool], Generator[Any, None, None]]
@@ -36,6 +36,7 @@ class Host(NamedTuple):
     stream: Stream
     sides: dict[str, Side]
     requests: int = 1
+    warm_up_tokens: int = _WARM_UP_TOKENS
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Speed:
     peak_bytes: int  # The weights included.
     text: str
     agrees: bool | None  # With the unpatched text. None for that text itself, and when sampled.
+    spread: float | None = None  # The range of several runs' speeds, over their median.
 
 
 class _Generation(NamedTuple):
@@ -59,7 +61,7 @@ class _Generation(NamedTuple):
 def load(
     name: str, prompt: str, *, drafter: str | None = None, trust_remote_code: bool = False
 ) -> dict[str, Host]:
-    """The ways to run a model: "alone", and where they apply, "batch" and "drafted".
+    """Ways to run a model: "alone", and where they apply, "batch", "drafted", "edit" and "chat".
 
     mlx-vlm runs diffusion and vision models, and mlx-lm the others.
     """
@@ -82,7 +84,7 @@ def measure(host: Host, max_tokens: int, seconds: float | None = None) -> list[S
             return _generate(host.stream, tokens, sampled, limit)
 
     for case in cases:
-        generate(*case, _WARM_UP_TOKENS)
+        generate(*case, _WARM_UP_TOKENS if seconds else min(host.warm_up_tokens, max_tokens))
     rounds = _ROUNDS
     if seconds is not None:
         trial = generate(*cases[0], max_tokens, seconds / _ROUNDS)
@@ -93,18 +95,25 @@ def measure(host: Host, max_tokens: int, seconds: float | None = None) -> list[S
         runs[case].append(generate(*case, max_tokens))
 
     reference = runs[cases[0]][0].text
+    rates = {case: [host.requests * x.tokens / x.seconds for x in runs[case]] for case in cases}
     return [
         Speed(
             side,
             sampled,
             found[0].tokens,
-            statistics.median(host.requests * run.tokens / run.seconds for run in found),
+            statistics.median(rates[side, sampled]),
             max(run.peak_bytes for run in found),
             found[0].text,
             None if sampled or side == "unpatched" else found[0].text == reference,
+            _spread(rates[side, sampled]),
         )
         for (side, sampled), found in runs.items()
     ]
+
+
+def _spread(rates: list[float]) -> float | None:
+    middle = statistics.median(rates)
+    return (max(rates) - min(rates)) / middle if middle and len(rates) > 1 else None
 
 
 def _generate(stream: Stream, max_tokens: int, sampled: bool, limit: float) -> _Generation:
@@ -137,7 +146,9 @@ def _load_with_mlx_lm(
     lm = load_causal(name, trust_remote_code=trust_remote_code)
     token_ids = list(lm.encode(prompt))
 
-    def stream(max_tokens: int, sampled: bool, **drafting: Any) -> Generator[Any, None, None]:
+    def stream(
+        max_tokens: int, sampled: bool, token_ids: list[int] = token_ids, **drafting: Any
+    ) -> Generator[Any, None, None]:
         sampler = sample_utils.make_sampler(*((TEMPERATURE, TOP_P) if sampled else ()))
         yield from stream_generate(
             lm.module, lm.tokenizer, token_ids, max_tokens, sampler=sampler, **drafting
@@ -156,6 +167,10 @@ def _load_with_mlx_lm(
             raise ValueError(f"{drafter} cannot draft for {name}: their tokenizers differ.")
         drafting = {"draft_model": small.module, "num_draft_tokens": _DRAFTS}
         ways["drafted"] = alone._replace(stream=partial(stream, **drafting))
+    sides = alone.sides | {"patched": partial(patch, "mlx_lm", drafts=True)}
+    for way, text in ("edit", prompts.EDITS[0]), ("chat", prompts.CHATS[0]):
+        answer = partial(stream, token_ids=list(lm.encode(text)))
+        ways[way] = Host("mlx-lm", answer, sides, warm_up_tokens=_WARM_UP_TOKENS_WITH_DRAFTS)
     return ways
 
 

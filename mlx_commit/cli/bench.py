@@ -67,7 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         metavar="NAME",
         help="generate with this hub name or folder through its host, patched and unpatched: "
-        "greedy and at temperature 0.8 with top_p 0.9, alone and in a batch of eight",
+        "greedy and at temperature 0.8 with top_p 0.9, alone and in a batch of eight; in mlx-lm, "
+        "also an edit and a chat with drafts",
     )
     work.add_argument(
         "--whole-step",
@@ -169,6 +170,8 @@ def _time_model(args: argparse.Namespace) -> Findings:
     sampling = f"temperature {generation.TEMPERATURE} with top_p {generation.TOP_P}"
     if "batch" in ways:
         sampling += f". A batch holds {generation.BATCH} requests; in mlx-lm, with mixed settings"
+    if "edit" in ways:
+        sampling += ". In the edit and the chat, the patch drafts from the prompt"
     return bench_report.of_model(args.model, ways["alone"].name, speeds, sampling)
 
 

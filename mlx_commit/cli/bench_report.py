@@ -128,13 +128,14 @@ def of_model(
     rows = [(way, row) for way, each in speeds.items() for row in each]
     unpatched = {(way, x.sampled): x.tokens_per_second for way, x in rows if x.side == "unpatched"}
     table = Grid(
-        ["decode", "tokens", "tokens/s", "vs unpatched", "peak", "same text"],
+        ["decode", "tokens", "tokens/s", "spread", "vs unpatched", "peak", "same text"],
         [
             [
                 f"{'sampled' if row.sampled else 'greedy'}, {row.side}"
                 + ("" if way == "alone" else f", {way}"),
                 row.tokens,
                 f"{row.tokens_per_second:.1f}",
+                "" if row.spread is None else f"{row.spread:.0%}",
                 f"{row.tokens_per_second / base:.2f}x"
                 if (base := unpatched[way, row.sampled])
                 else "",
@@ -146,7 +147,9 @@ def of_model(
     )
     results = {way: [dataclasses.asdict(row) for row in each] for way, each in speeds.items()}
     record = {"name": name, "host": host, "results": results.pop("alone"), **results}
-    return Findings({"model": record}, [f"{name} through {host}. Sampled is {sampling}.", table])
+    noise = "The spread is the range of a row's runs. A gain within it may be noise."
+    title = f"{name} through {host}. Sampled is {sampling}."
+    return Findings({"model": record}, [title, table, noise])
 
 
 def of_whole_step(shape: Sequence[int], step: WholeStep) -> Findings:

@@ -32,15 +32,16 @@ def test_a_model_runs_through_its_host(capsys, tmp_path, save, host, sides):
 
 def test_the_table_of_a_model(capsys, tmp_path):
     status, out, _ = run(capsys, "bench", "--model", saved_models.save_llama(tmp_path), *SHORT)
-    alone, batch = (line for line in out.splitlines() if line.startswith("greedy, patched"))
+    alone, batch, edit, chat = (x for x in out.splitlines() if x.startswith("greedy, patched"))
+    assert "spread" in out and "%" in alone and "edit" in edit and "chat" in chat
     assert status == 0 and "tokens/s" in out and alone.endswith("yes") and "batch" in batch
 
 
-def test_a_batch_and_a_drafter_are_timed_too(capsys, tmp_path):
+def test_a_batch_a_drafter_an_edit_and_a_chat_are_timed_too(capsys, tmp_path):
     folder = saved_models.save_llama(tmp_path)
     arguments = "--model", folder, "--draft-model", folder, *SHORT, "--seconds", 0.01, "--json"
     model = run(capsys, "bench", *arguments).json()["model"]
-    for way in ("batch", "drafted"):
+    for way in ("batch", "drafted", "edit", "chat"):
         assert [row["agrees"] for row in model[way]] == [None, True, None, None]
         assert all(row["tokens_per_second"] > 0 for row in model[way])
 
@@ -76,6 +77,27 @@ def test_speed_and_disagreement_are_reported(scripted):
     assert [row.tokens_per_second for row in speeds] == [1, 2, 1, 2]
     assert generation.measure(scripted._replace(requests=8), 10)[0].tokens_per_second == 8
     assert [row.agrees for row in speeds] == [None, False, None, None]
+
+
+def test_the_spread_is_the_range_of_the_runs_over_their_median(scripted):
+    repeats = iter([1] * 4 + [1] * 4 + [2] * 4 + [4] * 4)  # The warm-up, and three rounds.
+
+    def slowing(max_tokens, sampled):
+        for _ in range(next(repeats) - 1):
+            list(scripted.stream(max_tokens, sampled))
+        yield from scripted.stream(max_tokens, sampled)
+
+    assert {x.spread for x in generation.measure(scripted._replace(stream=slowing), 10)} == {1.5}
+    assert {x.spread for x in generation.measure(scripted, 10, seconds=0.5)} == {None}
+
+
+def test_only_the_edit_and_the_chat_are_drafted(tmp_path):
+    def drafts(host):
+        with host.sides["patched"]() as applied:
+            return "mlx_lm.generate.generate_step" in applied.functions
+
+    ways = generation.load(str(saved_models.save_llama(tmp_path)), tiny_models.PROMPT)
+    assert [way for way, host in ways.items() if drafts(host)] == ["edit", "chat"]
 
 
 def test_seconds_shorten_every_side_alike(scripted):
