@@ -36,6 +36,7 @@ class Host(NamedTuple):
     stream: Stream
     sides: dict[str, Side]
     requests: int = 1
+    sampled: tuple[bool, ...] = False, True
     warm_up_tokens: int = _WARM_UP_TOKENS
 
 
@@ -77,7 +78,7 @@ def load(
 
 def measure(host: Host, max_tokens: int, seconds: float | None = None) -> list[Speed]:
     """Each side greedy and sampled, in turns. `seconds` shortens the text to what fits in it."""
-    cases = [(side, sampled) for sampled in (False, True) for side in host.sides]
+    cases = [(side, sampled) for sampled in host.sampled for side in host.sides]
 
     def generate(side: str, sampled: bool, tokens: int, limit: float = math.inf) -> _Generation:
         with host.sides[side]():
@@ -170,7 +171,9 @@ def _load_with_mlx_lm(
     sides = alone.sides | {"patched": partial(patch, "mlx_lm", drafts=True)}
     for way, text in ("edit", prompts.EDITS[0]), ("chat", prompts.CHATS[0]):
         answer = partial(stream, token_ids=list(lm.encode(text)))
-        ways[way] = Host("mlx-lm", answer, sides, warm_up_tokens=_WARM_UP_TOKENS_WITH_DRAFTS)
+        ways[way] = Host(
+            "mlx-lm", answer, sides, sampled=(False,), warm_up_tokens=_WARM_UP_TOKENS_WITH_DRAFTS
+        )
     return ways
 
 

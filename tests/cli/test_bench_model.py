@@ -42,7 +42,8 @@ def test_a_batch_a_drafter_an_edit_and_a_chat_are_timed_too(capsys, tmp_path):
     arguments = "--model", folder, "--draft-model", folder, *SHORT, "--seconds", 0.01, "--json"
     model = run(capsys, "bench", *arguments).json()["model"]
     for way in ("batch", "drafted", "edit", "chat"):
-        assert [row["agrees"] for row in model[way]] == [None, True, None, None]
+        sampled = [None, None] if way in ("batch", "drafted") else []
+        assert [row["agrees"] for row in model[way]] == [None, True, *sampled]
         assert all(row["tokens_per_second"] > 0 for row in model[way])
 
 
