@@ -59,7 +59,7 @@ PARTS = {
     "llada2_moe": Part("mlx_vlm", "LLaDA2", masked_diffusion.LLADA2_HOOKS),
     "nemotron_labs_diffusion": Part("mlx_vlm", "Nemotron", masked_diffusion.NEMOTRON_HOOKS),
 }
-DRAFTS = batches.NEXT, single.LOOP
+DRAFTS = batches.NEXT, batches.ADMIT, single.LOOP
 SPARSE_DIFFUSION_GEMMA = diffusion_gemma.HOOKS + self_conditioning.SPARSE_HOOKS + softcap.HOOKS
 
 

@@ -337,6 +337,24 @@ def test_drafts_are_off_by_default_and_only_for_mlx_lm():
         patch("mlx_vlm", drafts=True)
 
 
+def test_a_seed_repeats_a_run_in_whatever_order_the_prompts_end(drafting):
+    """Drafts decide when a place comes free, and so whether a short prompt overtakes a long one."""
+
+    def run(places):
+        mx.random.seed(1)
+        sizes = {"completion_batch_size": places, "prefill_batch_size": places}
+        sampler, found = sample_utils.make_sampler(5.0), {}
+        engine = host.BatchGenerator(build("llama"), sampler=sampler, prefill_step_size=4, **sizes)
+        engine.insert([PROMPT, PROMPT[:2], PROMPT[:6]], [4] * 3)
+        while responses := engine.next_generated():
+            for response in responses:
+                found.setdefault(response.uid, []).append(response.token)
+        return found
+
+    with drafting():
+        assert run(1) == run(3)
+
+
 def test_logits_that_no_kernel_reads_are_drawn_at_each_position(drafting):
     class Exact(toy.ToyModel):
         def __call__(self, inputs, cache):
