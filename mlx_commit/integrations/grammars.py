@@ -17,13 +17,17 @@ _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_sep
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _EXACT_BELOW, _INT64_LIMIT = 2**53, 2**63
+# llguidance follows references by recursion, and from about 2,500 levels it crashes the process.
+MAX_REFERENCE_LEVELS = 1000
 _BYTES = LLTokenizer("byte")
 
 
 def from_json_schema(schema: dict[str, Any]) -> str:
     """The text of a grammar, which needs no model yet."""
     grammar = LLMatcher.grammar_from_json_schema(schema, _ONE_LINE)
-    _check_numbers(json.loads(schema) if isinstance(schema, str) else schema)
+    parsed = json.loads(schema) if isinstance(schema, str) else schema
+    _check_references(parsed)
+    _check_numbers(parsed)
     return _checked("JSON schema", grammar)
 
 
@@ -64,6 +68,23 @@ def _after_a_space(grammar: str) -> str:
     body["name"] = body.get("name") or "body"
     whole["grammars"].insert(0, {"lark_grammar": f'start: " " @{body["name"]}'})
     return json.dumps(whole)
+
+
+def _check_references(schema: Any) -> None:
+    deepest = dict(sorted(_references(schema, 1)))
+    if (levels := sum(deepest.values())) > MAX_REFERENCE_LEVELS:
+        raise ValueError(
+            f'the depths of the schema\'s {len(deepest)} different "$ref"s add up to {levels}, '
+            f"and the limit is {MAX_REFERENCE_LEVELS}; write some of them out in place"
+        )
+
+
+def _references(value: object, depth: int) -> Iterator[tuple[str, int]]:
+    if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
+        yield target, depth
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _references(part, depth + 1)
 
 
 def _check_numbers(schema: Any) -> None:

@@ -1,7 +1,7 @@
 """OpenAI's `response_format`, from the field of a request to its logits processor."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mlx_commit.decoding.sampler.parsers import Parser
@@ -10,8 +10,6 @@ from mlx_commit.integrations.patching.lm.constraint import Constraint
 
 # Other requests wait while a grammar is compiled for the model.
 MAX_SCHEMA_BYTES = 64 << 10
-# llguidance follows references by recursion, and from about 2,500 levels it crashes the process.
-MAX_REFERENCE_LEVELS = 1000
 
 
 def grammar_of(response_format: object) -> str | None:
@@ -62,17 +60,3 @@ def _check_size(schema: dict[str, Any]) -> None:
     size = len(json.dumps(schema, separators=(",", ":"), allow_nan=False))
     if size > MAX_SCHEMA_BYTES:
         raise ValueError(f"the schema takes {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
-    deepest = dict(sorted(_references(schema, 1)))
-    if (levels := sum(deepest.values())) > MAX_REFERENCE_LEVELS:
-        raise ValueError(
-            f'the depths of the schema\'s {len(deepest)} different "$ref"s add up to {levels}, '
-            f"and the limit is {MAX_REFERENCE_LEVELS}"
-        )
-
-
-def _references(value: object, depth: int) -> Iterator[tuple[str, int]]:
-    if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
-        yield target, depth
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _references(part, depth + 1)
