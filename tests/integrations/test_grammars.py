@@ -169,4 +169,4 @@ def test_wide_bounds_and_annotations_are_no_obstacle(highest):
 def test_a_chain_of_references_that_would_crash_llguidance_is_refused():
     links = {str(n): {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(3000)}
     with pytest.raises(ValueError, match="add up to"):
-        grammars.from_json_schema({"$ref": "#/$defs/0", "$defs": links | {"3000": {}}})
+        from_json_schema({"$ref": "#/$defs/0", "$defs": links | {"3000": {}}})
