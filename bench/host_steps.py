@@ -1,5 +1,6 @@
 """Timing the hosts' batches in turns, patched and not."""
 
+import itertools
 import statistics
 import time
 from collections import defaultdict
@@ -13,6 +14,7 @@ from mlx_commit import patch
 from mlx_commit.benchmark.batches import NextTokens, Settings, vlm_step
 
 _WARM_UP_STEPS = 3
+_STEPS_A_TURN = 5  # Each `patch` tries its hooks, which takes longer than a step.
 
 
 def vlm_batch(
@@ -35,17 +37,18 @@ def step_seconds(
 ) -> tuple[dict[tuple[str, bool], float], dict[tuple[str, bool], list[list[int]]]]:
     """The median seconds of a step and the tokens of all, by name and by whether it is patched.
 
-    Every batch takes one step in turn, so that all have the same context and the same machine.
+    The batches take turns, so that all have the same context and the same machine.
     """
     batches = {
         (name, patched): build() for patched in (False, True) for name, build in builders.items()
     }
     seconds, tokens = defaultdict(list), defaultdict(list)
-    for step in range(_WARM_UP_STEPS + steps):
+    # The step right after the patch's trials is slower, so the batches take it in turn.
+    orders = [[*builders][:: 1 if step % 2 else -1] for step in range(_WARM_UP_STEPS + steps)]
+    for first in range(0, len(orders), _STEPS_A_TURN):
         for patched in (False, True):
             with patch(host) if patched else nullcontext():
-                # The step right after the patch's trials is slower, so the batches take it in turn.
-                for name in [*builders][:: 1 if step % 2 else -1]:
+                for name in itertools.chain(*orders[first : first + _STEPS_A_TURN]):
                     start = time.perf_counter()
                     tokens[name, patched].append(batches[name, patched]())
                     mx.synchronize()  # The hosts return while their next step runs.

@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_commit import patch
+from mlx_commit.decoding import Sampling
 
 drafting = pytest.importorskip("bench.drafting")
 dflash = pytest.importorskip("mlx_vlm.speculative.dflash")
@@ -23,12 +24,15 @@ STORY = (
 
 
 def test_mlx_lm(run):
-    theirs = drafting.through_mlx_lm()
+    sampling = Sampling(1.0)
     with patch("mlx_lm") as applied:
-        ours = drafting.through_mlx_lm()
+        ours = drafting.answers(drafting.through_mlx_lm, sampling)
     assert "mlx_lm.generate.speculative_generate_step" in applied.served
-    run.note("tokens a pass, unpatched mlx-lm", theirs, "")
-    run.judge("tokens a pass, patched mlx-lm over unpatched", ours / theirs)
+    theirs = drafting.replayed_by_mlx_lm(ours, sampling)
+    gain, error = drafting.gain(ours, theirs)
+    run.note("tokens a pass, unpatched mlx-lm", drafting.tokens_a_pass(theirs), "")
+    run.judge("tokens a pass, patched mlx-lm over unpatched", gain)
+    run.note("its standard error", error)
 
 
 def test_mlx_vlms_dflash_rounds(run):

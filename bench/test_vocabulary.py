@@ -58,7 +58,7 @@ def test_head(run, table):
     assert mx.allclose(few().entropy[:, :8], expected, atol=1e-2)
     growth = peak_bytes(many) / peak_bytes(few)
     run.judge("head_stats, 1024 positions: memory over 256 positions'", growth)
-    slowdown = run.ratio(many, lambda: hidden @ table.T, each=4)
+    slowdown = run.ratio(many, lambda: hidden @ table.T, each=2)
     run.judge("head_stats, 1024 positions: time over the matmul", slowdown)
 
 

@@ -19,7 +19,10 @@ def test_through_mlx_vlm(run, shape):
     model = whole_step.build_model(*shape)
     if run.device == "gpu":
         whole_step.measure(model)  # Compiles the kernels, which takes far longer than a step.
-    found = whole_step.measure(model, turns=1 if run.is_dry else 3)
+    # The sparse side has the targets. The others take most of the time, and run once.
+    others = whole_step.measure(model, [side for side in whole_step.SIDES if side != "sparse"])
+    found = whole_step.measure(model, ["sparse"], turns=1 if run.is_dry else 3)
+    found = found._replace(sides=others.sides | found.sides)
     # On a GPU, rounding may decide a near tie the other way. A wrong kernel would do so everywhere.
     assert found.agreement("exact") >= (1 if run.device == "cpu" else 0.9)
     assert run.is_dry or 5 < found.entropy < 9
