@@ -52,7 +52,7 @@ else:
         return patch
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "COMMIT_REASON_FORCED_JUMP",

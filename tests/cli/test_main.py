@@ -1,8 +1,10 @@
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
+import mlx_commit
 from mlx_commit.cli import fill
 from mlx_commit.cli.terminal import printable
 from tests.cli.running import run
@@ -15,6 +17,11 @@ def test_help_loads_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "mlx.core" in imported
     assert not imported & {"numpy", "transformers", "huggingface_hub", "matplotlib"}
+
+
+def test_the_version_has_one_source(capsys):
+    assert metadata.version("mlx-commit") == mlx_commit.__version__, "run `make setup`"
+    assert run(capsys, "--version").out == f"mlx-commit {mlx_commit.__version__}\n"
 
 
 @pytest.mark.parametrize("arguments", [(), ("nonsense",), ("fill",), ("fill", "a", "--width", "0")])

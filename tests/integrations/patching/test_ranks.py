@@ -40,7 +40,7 @@ def test_mlx_lms_server_starts_only_if_every_rank_is_patched(tmp_path):
     assert "not patched alike" in first[1]
 
 
-def test_a_patched_worker_of_mlx_vlm_has_another_fingerprint():
+def test_a_patched_worker_of_mlx_vlm_has_another_fingerprint(monkeypatch):
     from mlx_vlm.server.distributed import DistributedWorker
 
     worker = DistributedWorker.__new__(DistributedWorker)
@@ -48,6 +48,8 @@ def test_a_patched_worker_of_mlx_vlm_has_another_fingerprint():
     unpatched = worker.info()
     with patch("mlx_vlm.sampling"):
         patched = worker.info()
+        monkeypatch.setattr("mlx_commit.__version__", "0.1.0")
+        assert worker.info()["fingerprint"] != patched["fingerprint"]
     assert {key for key in unpatched if patched[key] != unpatched[key]} == {"fingerprint"}
 
 
