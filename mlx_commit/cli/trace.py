@@ -14,6 +14,8 @@ TokenText = Callable[[Sequence[int]], str]
 
 _MAX_LABELLED_POSITIONS = 24  # past this, cells shrink to squares so that the shape shows
 _MAX_TITLE_LENGTH = 400
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MOST_HELD_TOKENS = 64
 _STOPS = {
     "stop": "end token",
     "length": "last position",
@@ -39,13 +41,37 @@ def write_trace(
     template = resources.files(__package__).joinpath("trace.html").read_text("utf-8")
     page = Template(template).substitute(
         title=html.escape(title),
-        text=html.escape(text),
+        text=_coloured(text, result.steps, token_text),
         tokens=len(result.token_ids),
         passes=result.forward_passes,
         layout="labelled" if positions <= _MAX_LABELLED_POSITIONS else "compact",
         steps="\n".join(rows),
     )
     write_file(path, page.encode(errors="replace"))
+
+
+def _coloured(text: str, steps: Sequence[Step], token_text: TokenText) -> str:
+    """Mark what each pass wrote, unless `text` holds more than that, as a filled text does."""
+    pieces, spans, held = [], [], list[int]()
+    for step in steps:
+        held += step.token_ids[: -1 if step.stop_reason == "stop" else None]
+        piece = token_text(held) if held else ""
+        if piece.endswith(_INCOMPLETE) and len(held) < _MOST_HELD_TOKENS:
+            continue  # The pass that completes a character gets it.
+        if not pieces and not text.startswith(" "):
+            piece = piece.removeprefix(" ")
+        if piece:
+            kind, count = (
+                ("one", "1 token") if step.length == 1 else ("several", f"{step.length} tokens")
+            )
+            about = f'class="piece {kind}" title="step {step.number}: {count}"'
+            pieces.append(piece)
+            spans.append(f"<span {about}>{html.escape(piece)}</span>")
+        held = []
+    rest = token_text(held) if held else ""
+    return (
+        "".join(spans) + html.escape(rest) if "".join(pieces) + rest == text else html.escape(text)
+    )
 
 
 def _step_row(step: Step, labels: dict[int, str], fixed: set[int]) -> str:

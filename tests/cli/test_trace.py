@@ -52,6 +52,30 @@ def test_the_page_is_self_contained(page):
     assert not re.search(r"src=|href=|url\(|@import|https?:", page.read_text())
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<b>é!&", [("several", "1", "&lt;b&gt;"), ("one", "3", "é"), ("several", "4", "!&amp;")]),
+        ("<b>é!& and text that no pass wrote", []),
+    ],
+)
+def test_the_text_is_coloured_by_the_pass_that_wrote_it(tmp_path, text, expected):
+    tokens, steps, start = [b" <", b"b>", b"\xc3", b"\xa9", b"!", b"&", b"<end>"], [], 0
+    for number, length in enumerate([2, 1, 1, 3], 1):
+        ids, sure = tuple(range(start, start + length)), (1.0,) * length
+        stop = "stop" if number == 4 else None
+        steps.append(Step(0, number, start, ids, sure, sure, (), length, "draft", stop))
+        start += length
+
+    def token_text(ids):
+        return b"".join(tokens[i] for i in ids).decode(errors="replace")
+
+    write_trace(tmp_path / "page", Result(steps), token_text, text=text)
+    shown = re.search(r'<p id="text">(.*)</p>', (tmp_path / "page").read_text("utf-8"))[1]
+    assert re.findall(r'"piece (\w+)" title="step (\d)[^>]*>([^<]*)', shown) == expected
+    assert html.unescape(re.sub("<.*?>", "", shown)) == text
+
+
 def test_in_a_browser_tokens_stay_text_and_the_marks_are_in_place(page, tmp_path):
     browser = require_program("chromium", "chromium-browser", "google-chrome")
     page.write_text(page.read_text() + PROBE)
