@@ -11,11 +11,15 @@ BIN := $(VENV)/bin
 EXTRAS := $(BACKEND),models,test,dev
 BUILT := $(VENV)/.built-$(BACKEND)
 MAC := $(VENV)/mac
+BUILD_DIR := $(VENV)/build
 CONSTRAINTS := tools/constraints.txt
 MLX_VERSION := $(shell sed -n 's/^mlx==//p' $(CONSTRAINTS))
+OLDEST_MLX := $(shell sed -n 's/^dependencies.*"mlx>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+PINS := --constraint $(CONSTRAINTS)
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+# The package's root holds the version.
 BUILD_INPUTS := CMakeLists.txt pyproject.toml tools/build_backend.py $(CONSTRAINTS) \
-	$(shell find csrc)
+	mlx_commit/__init__.py $(shell find csrc)
 CLANG_SOURCES = $(shell find csrc mlx_commit tests bench -name metal_stdlib -o -name '*.h' \
 	-o -name '*.cpp' -o -name '*.metal' -o -name '*.cu' -o -name '*.cuh')
 
@@ -28,7 +32,12 @@ WITH_BLAS := $(if $(OPENBLAS),LD_PRELOAD="$(strip $(OPENBLAS) $(LD_PRELOAD))")
 BENCH := $(WITH_BLAS) $(BIN)/python -m pytest bench -q --benchmark-columns=median,iqr,rounds \
 	--benchmark-sort=mean --benchmark-name=short
 
-.PHONY: setup setup-nvrtc demo test test-install check-mac bench bench-targets lint generate format
+# A second environment. It shares the build folder, since the SIMD kernels do not depend on MLX.
+ON_OLDEST := --no-print-directory VENV=$(VENV)/oldest BUILD_DIR=$(BUILD_DIR) BACKEND=cpu \
+	EXTRAS=cpu,test MLX_VERSION=$(OLDEST_MLX) PINS=mlx==$(OLDEST_MLX)
+
+.PHONY: setup setup-nvrtc setup-oldest demo test test-oldest test-install check-mac bench \
+	bench-targets figure lint generate format
 
 setup: $(BUILT)
 
@@ -36,6 +45,9 @@ setup: $(BUILT)
 setup-nvrtc: setup
 	$(PIP_INSTALL) --upgrade --no-deps --target $(VENV)/cuda \
 		mlx-cuda-13==$(MLX_VERSION) "nvidia-cuda-nvrtc==13.*" "nvidia-cuda-runtime==13.*"
+
+setup-oldest: setup
+	$(MAKE) $(ON_OLDEST) setup
 
 demo: setup
 	$(WITH_BLAS) $(BIN)/mlx-commit fill "The capital [MASK] France is [MASK]."
@@ -46,6 +58,10 @@ demo: setup
 test: setup
 	$(WITH_BLAS) OPENBLAS_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" \
 	$(BIN)/python -m pytest --numprocesses logical --dist worksteal $(ARGS)
+
+# The served builds run the kernels in another process, without MLX.
+test-oldest: setup-oldest
+	$(MAKE) $(ON_OLDEST) test ARGS='tests/conformance -k "not (metal or cuda or served)" $(ARGS)'
 
 test-install: setup
 	$(WITH_BLAS) $(BIN)/python -m pytest tests/install/scenarios.py $(ARGS)
@@ -59,6 +75,9 @@ bench: setup
 
 bench-targets: setup
 	$(BENCH) --ignore bench/test_ops.py $(ARGS)
+
+figure: setup
+	$(WITH_BLAS) $(BIN)/python tools/draw_edit.py docs/images/edit.png
 
 lint: setup
 	$(BIN)/ruff check .
@@ -91,6 +110,6 @@ $(MAC)/.installed: $(CONSTRAINTS) | $(BIN)/pip
 $(BUILT): $(BUILD_INPUTS) | $(BIN)/pip
 	@echo "Installing into $(VENV) and building the native modules. The first time takes minutes."
 	MLX_COMMIT_BUILD_FOR=$(MLX_VERSION) SKBUILD_CMAKE_DEFINE=MLX_COMMIT_STRICT=ON \
-	SKBUILD_BUILD_DIR=$(VENV)/build \
-	$(PIP_INSTALL) --constraint $(CONSTRAINTS) --editable ".[$(EXTRAS)]"
+	SKBUILD_BUILD_DIR=$(BUILD_DIR) \
+	$(PIP_INSTALL) $(PINS) --editable ".[$(EXTRAS)]"
 	@touch $@
