@@ -14,11 +14,7 @@ PROMPT = """Fix the typo in this code.
 
 ```python
 def order_price(items, discount, tax_rate):
-    total = 0
-    for item in items:
-        if item.quantity <= 0:
-            raise ValueError(f"{item.name} has no quantity")
-        total += item.price * item.quantity
+    total = sum(item.price * item.quantity for item in items)
     if discount is not None:
         totl -= discount.amount
     shipping = 0 if len(items) > 10 else 4.95

@@ -34,8 +34,8 @@ MODULES = [
     *(
         f"mlx_commit.integrations.{name}"
         for name in (
-            *("audio", "causal", "diffusion_gemma", "families", "lm_sampler", "masked"),
-            *("patching", "request", "whisper"),
+            *("audio", "causal", "diffusion_gemma", "families", "grammars", "heads"),
+            *("lm_sampler", "masked", "patching", "request", "whisper"),
         )
     ),
 ]

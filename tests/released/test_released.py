@@ -27,7 +27,7 @@ CORRECTED_DEFAULTS = {
         "integrations.request:Request",
         "integrations.whisper:Whisper.transcribe",
     )
-}
+} | {("mlx_commit.decoding:PromptLookup", "max_tokens")}  # Drafts are sized by cost under it.
 POLICY = {
     "failure_budget": 0.3,
     "jump_failure_budget": 1.5,
