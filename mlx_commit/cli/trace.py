@@ -52,7 +52,7 @@ def write_trace(
 
 def _coloured(text: str, steps: Sequence[Step], token_text: TokenText) -> str:
     """Mark what each pass wrote, unless `text` holds more than that, as a filled text does."""
-    pieces, spans, held = [], [], list[int]()
+    pieces, spans, held = list[str](), list[str](), list[int]()
     for step in steps:
         held += step.token_ids[: -1 if step.stop_reason == "stop" else None]
         piece = token_text(held) if held else ""
