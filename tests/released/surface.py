@@ -1,6 +1,6 @@
 """What programs can depend on: names, arguments, flags, `--json` keys and stored files.
 
-To record what a release's manual shows, run this in a checkout of it, with this folder copied in:
+To add what a release's manual shows to the record, run this in a checkout of it:
 
     python -m tests.released.surface
 """
@@ -155,8 +155,15 @@ def _paths(value, prefix=""):
                 yield from _paths(item, f"{prefix}.{key}")
 
 
+def recorded():
+    sections = {}
+    for kind, name, value in map(json.loads, (FOLDER / "surface.jsonl").read_text().splitlines()):
+        sections.setdefault(kind, {})[name] = value
+    return sections
+
+
 def shown(names, flags, json_keys):
-    """The part of each that the manual's code names. A parameter that it does not is None."""
+    """The part of each that the manual's code names, or once did. Any other parameter is None."""
     root = FOLDER.parents[1]
     text = "".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
@@ -165,14 +172,25 @@ def shown(names, flags, json_keys):
     def is_shown(path):
         return path not in _NAMESAKES and words.issuperset(re.findall(r"[\w-]+", path))
 
+    def arguments(path, listed):
+        known = words | {x.split()[0] for x in before["names"].get(path, ()) if x}
+        return [x if x.endswith(" required") or x.split()[0] in known else None for x in listed]
+
+    def by_command(kind, found):
+        return {
+            command: [x for x in listed if is_shown(x) or x in before[kind].get(command, ())]
+            for command, listed in found.items()
+        }
+
+    before = recorded()
     return {
         "names": {
-            path: [x if x.endswith(" required") or x.split()[0] in words else None for x in listed]
+            path: arguments(path, listed)
             for path, listed in names.items()
-            if is_shown(path.partition(":")[2])
+            if is_shown(path.partition(":")[2]) or path in before["names"]
         },
-        "flags": {command: [*filter(is_shown, listed)] for command, listed in flags.items()},
-        "json_keys": {command: [*filter(is_shown, keys)] for command, keys in json_keys.items()},
+        "flags": by_command("flags", flags),
+        "json_keys": by_command("json_keys", json_keys),
     }
 
 

@@ -1,4 +1,4 @@
-"""What the manual of commit 46b72e2 shows still works, and the files of d0447ae still open."""
+"""What the manuals up to 0.2.0 have shown still works, and the files of 0.1.0 still open."""
 
 import json
 
@@ -9,25 +9,7 @@ from mlx_commit.evaluation import PrecisionPlan
 
 from . import surface
 
-RECORDED = {}
-for kind, name, value in map(
-    json.loads, (surface.FOLDER / "surface.jsonl").read_text().splitlines()
-):
-    RECORDED.setdefault(kind, {})[name] = value
-
-# A call that leaves these out works as before, with a default that corrects a wrong result.
-CORRECTED_DEFAULTS = {
-    # The loop guard cut short text that really repeats.
-    (f"mlx_commit.{path}", "max_repeats")
-    for path in (
-        "decoding:Stopping",
-        "integrations.causal:CausalLM.stopping",
-        "integrations.diffusion_gemma:DiffusionLM.stopping",
-        "integrations.masked:MaskedLM.stopping",
-        "integrations.request:Request",
-        "integrations.whisper:Whisper.transcribe",
-    )
-} | {("mlx_commit.decoding:PromptLookup", "max_tokens")}  # Drafts are sized by cost under it.
+RECORDED = surface.recorded()
 POLICY = {
     "failure_budget": 0.3,
     "jump_failure_budget": 1.5,
@@ -60,7 +42,7 @@ def breaks(path, released, current):
             yield f"{path} takes {name} in another way"
         if kind.startswith("POSITIONAL") and new_place != place:
             yield f"{path} has moved {name}"
-        if default not in ("required", new_default) and (path, name) not in CORRECTED_DEFAULTS:
+        if default not in ("required", new_default):
             yield f"{path} has changed the default of {name}"
     for name, (_, kind, default) in known.items():
         if default == "required" and not kind.startswith("VAR_"):
