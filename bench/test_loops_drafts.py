@@ -35,7 +35,7 @@ SCHEMA = {
 def seconds_a_pass(loop, sampling, suffix="", with_drafts=True):
     lm, small = drafting.models()
     prompt, drafter = lm.encode(drafting.PROMPTS[0] + suffix), small.module if with_drafts else None
-    passes = loop(sampling, prompt, lm.stopping(prompt), 0, lm.module, drafter)
+    passes = loop(sampling, prompt, lm.stopping(prompt, 64), 0, lm.module, drafter)
     next(passes)  # The first reads the prompt.
     start = time.perf_counter()
     count = len(list(itertools.islice(passes, TIMED_PASSES)))
