@@ -114,12 +114,20 @@ _RANK_FILTERS = setting_by_row("top_k", mx.int32, exact=False), setting_by_row("
 
 # On a GPU, one read of the logits reduces each tile to its peak, its mass and its moment.
 _SUMMARIES = Operand("summaries", mx.float32, Extent.POSITION)
+# And for a kernel that seeks the best tokens, to the peaks that `kernels/shortlist.h` describes.
+_PEAKS = Operand("peaks", mx.float32, Extent.POSITION)
 _PARTIALS = Operand("partials", mx.uint32, Extent.POSITION, optional=True)
 _FEWEST_POSITIONS_THAT_FILL_A_GPU = 16
 
 
 def tiles_of(operands: Operands) -> int:
     return int(-(-operands.logits.shape[-1] // GpuSize.TILE))
+
+
+def _is_narrow(operands: Operands) -> bool:
+    """Whether a threadgroup to each position would leave long rows to a few cores of a GPU."""
+    is_small = math.prod(operands.logits.shape[:-1]) < _FEWEST_POSITIONS_THAT_FILL_A_GPU
+    return is_small and tiles_of(operands) >= GpuSize.PARTS
 
 
 _NEW_SUMMARIES = Output(
@@ -129,17 +137,32 @@ _NEW_SUMMARIES = Output(
     length=lambda given, _: 3 * tiles_of(given),
     feeds="summaries",
 )
+_NEW_PEAKS = Output(
+    "new_peaks",
+    mx.float32,
+    Extent.POSITION,
+    length=lambda given, _: tiles_of(given) * (GpuSize.LANES if _is_narrow(given) else 1),
+    feeds="peaks",
+)
 _BY_TILES = Work(Unit.POSITION, Threads.SIMDGROUP_PER_TWO_TILES, grain=0)
 
 SUMMARIZE_TILES = Kernel(
     "summarize_tiles", Scaling, FILTERED, (_NEW_SUMMARIES,), _BY_TILES, is_stage=True
 )
 
-# The same, and from the same read, the summaries of the model's own distribution.
+SUMMARIZE_PEAKS = replace(
+    SUMMARIZE_TILES, name="summarize_peaks", outputs=(_NEW_SUMMARIES, _NEW_PEAKS)
+)
+
+# From the same read, it adds the summaries and the peaks of the model's own distribution.
 SUMMARIZE_TWICE = replace(
     SUMMARIZE_TILES,
     name="summarize_twice",
-    outputs=(_NEW_SUMMARIES, replace(_NEW_SUMMARIES, name="new_own", feeds="own_summaries")),
+    outputs=(
+        _NEW_SUMMARIES,
+        replace(_NEW_SUMMARIES, name="new_own", feeds="own_summaries"),
+        _NEW_PEAKS,
+    ),
 )
 
 # Applies min_p, and reads again only the tiles that reach its cutoff.
@@ -182,13 +205,12 @@ def _searching(operands: Operands, settings: Filters) -> list[Kernel]:
     Beside a top_k by row, a setting above 0 says that every row with top_p has a top_k.
     """
     has_nucleus = (operands.top_p is not None or settings.top_p < 1) and not settings.top_k
-    is_small = math.prod(operands.logits.shape[:-1]) < _FEWEST_POSITIONS_THAT_FILL_A_GPU
-    if not (has_nucleus and is_small and tiles_of(operands) >= GpuSize.PARTS):
-        return [SUMMARIZE_TILES]
+    if not (has_nucleus and _is_narrow(operands)):
+        return [SUMMARIZE_PEAKS]
     # A pass settles 8 bits of the cutoff.
     dtype = mx.float32 if operands.adjusted is not None else operands.logits.dtype
     passes = {mx.bfloat16: 2, mx.float16: 3, mx.float32: 4}[dtype]
-    return [SUMMARIZE_TILES, *[NARROW_NUCLEUS] * passes]
+    return [SUMMARIZE_PEAKS, *[NARROW_NUCLEUS] * passes]
 
 
 ON_LOGITS = Work(
@@ -199,7 +221,13 @@ ON_LOGITS = Work(
     stages=_summarizing,
     staged=(_SUMMARIES,),
 )
-
+ON_LEADERS = replace(
+    ON_LOGITS,
+    threads=Threads.THREADGROUP,
+    scratch=1,
+    stages=lambda *call: [SUMMARIZE_PEAKS, *_summarizing(*call)[1:]],
+    staged=(_SUMMARIES, _PEAKS),
+)
 
 FIND_CUTOFF = Kernel(
     "find_cutoff",
@@ -210,13 +238,7 @@ FIND_CUTOFF = Kernel(
         # The cutoff of no filter at all: -inf, or NaN where `least_kept` is.
         Output("unfiltered", mx.float32, Extent.POSITION),
     ),
-    work=replace(
-        ON_LOGITS,
-        threads=Threads.THREADGROUP,
-        scratch=9,
-        stages=_searching,
-        staged=(_SUMMARIES, _PARTIALS),
-    ),
+    work=replace(ON_LEADERS, scratch=9, stages=_searching, staged=(_SUMMARIES, _PEAKS, _PARTIALS)),
 )
 
 

@@ -11,6 +11,7 @@ from .logits import (
     LOG_TOLERANCE,
     LOGIT_TOLERANCE,
     LOGITS,
+    ON_LEADERS,
     ON_LOGITS,
     PROBABILITY_TOLERANCE,
     TEMPERATURE,
@@ -75,7 +76,7 @@ TOP_TOKENS = Kernel(
             "leading_logits", mx.float32, Extent.POSITION, length=_count, tolerance=LOGIT_TOLERANCE
         ),
     ),
-    work=replace(ON_LOGITS, threads=Threads.THREADGROUP, scratch=1),
+    work=ON_LEADERS,
     differentiable=True,
 )
 

@@ -4,8 +4,7 @@
 // the total from the top reaches a target. Totals are integers, counts or fixed-point masses, so
 // they do not depend on the order of the atomic additions.
 
-#include "group.h"
-#include "softmax.h"
+#include "shortlist.h"
 
 enum {
   kBinBits = 11,
@@ -98,6 +97,18 @@ MC_FUNCTION void clear_bins(Group group, Histogram histogram, int bins) {
   }
 }
 
+template <bool kByMass>
+MC_FUNCTION void add_logit(Histogram histogram, Curve curve, Search search, int shift, float x) {
+  const uint above = uint(order_key(x, search.dropped)) - uint(search.low);
+  if (above <= search.span) {
+    if (kByMass) {
+      add_mass(histogram, above >> shift, at_most(weight_of(gap_of(curve, x)), 1.0f));
+    } else {
+      counter_add(histogram.low_words + (above >> shift), 1u);
+    }
+  }
+}
+
 // Adds the tiles of one part, which are every `parts`th from `part`.
 template <bool kByMass, typename R>
 MC_FUNCTION void fill_bins(Group group, Histogram histogram, R row, Tiles tiles, Curve curve,
@@ -111,14 +122,7 @@ MC_FUNCTION void fill_bins(Group group, Histogram histogram, R row, Tiles tiles,
     load_logits(row, tile * kTile, group.lane, x);
     MC_UNROLL
     for (int i = 0; i < kPerLane; ++i) {
-      const uint above = uint(order_key(x[i], search.dropped)) - uint(search.low);
-      if (above <= search.span) {
-        if (kByMass) {
-          add_mass(histogram, above >> shift, at_most(weight_of(gap_of(curve, x[i])), 1.0f));
-        } else {
-          counter_add(histogram.low_words + (above >> shift), 1u);
-        }
-      }
+      add_logit<kByMass>(histogram, curve, search, shift, x[i]);
     }
   }
 }
@@ -127,12 +131,17 @@ MC_FUNCTION void fill_bins(Group group, Histogram histogram, R row, Tiles tiles,
 // `share` of all that are searched. Where nothing reaches it, the least of those.
 template <bool kByMass, typename R>
 MC_FUNCTION float highest_reaching(Group group, Histogram histogram, R row, Tiles tiles,
-                                   Curve curve, Search search, float share) {
+                                   Contenders contenders, Curve curve, Search search, float share) {
   while (search.span > 0) {
     const int shift = shift_for(search, kBinBits);
     clear_bins(group, histogram, kBins);
     group_barrier();
-    fill_bins<kByMass>(group, histogram, row, tiles, curve, search, shift, 0, 1);
+    for (int i = group.index; i < contenders.listed; i += group.size) {
+      add_logit<kByMass>(histogram, curve, search, shift, contenders.logits[i]);
+    }
+    if (!contenders.listed) {
+      fill_bins<kByMass>(group, histogram, row, tiles, curve, search, shift, 0, 1);
+    }
     group_barrier();
     if (group.index < kLanes) {
       Ulong total = 0;
@@ -160,25 +169,11 @@ MC_FUNCTION float highest_reaching(Group group, Histogram histogram, R row, Tile
   return from_order_key(search.low, search.dropped);
 }
 
-// A logit that at least k tokens reach: the kth greatest of the peaks that threads hold.
-MC_FUNCTION float reached_by(Group group, Tiles tiles, int k) {
-  float own = -infinity();
-  for (int tile = group.index; tile < tiles.count; tile += group.size) {
-    own = larger_number(own, tiles.summaries[tile].peak);
-  }
-  group.scratch->threads[group.index] = own;
-  group_barrier();
-  int reaching = 0;
-  for (int i = 0; i < at_most(group.size, tiles.count); ++i) {
-    reaching += group.scratch->threads[i] >= own ? 1 : 0;
-  }
-  return group_max(group, reaching >= k ? own : -infinity());
-}
-
 // The kth highest logit, or the lowest where there are fewer.
 template <typename R>
-MC_FUNCTION float kth_highest(Group group, Histogram histogram, R row, Tiles tiles, Softmax softmax,
-                              int k) {
-  const Search search = search_from(row, reached_by(group, tiles, k), softmax.peak, Ulong(k));
-  return highest_reaching<false>(group, histogram, row, tiles, softmax.curve, search, 0);
+MC_FUNCTION float kth_highest(Group group, Histogram histogram, R row, Tiles tiles,
+                              Contenders contenders, Softmax softmax, int k) {
+  const Search search = search_from(row, contenders.lowest, softmax.peak, Ulong(k));
+  return highest_reaching<false>(group, histogram, row, tiles, contenders, softmax.curve, search,
+                                 0);
 }

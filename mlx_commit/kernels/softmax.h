@@ -9,19 +9,19 @@ struct Summary {
   float moment;  // the sum of weight * gap
 };
 
-// A simdgroup holds a tile in registers, finds its peak, and then spends one exp2 on each logit.
-template <typename R>
-MC_FUNCTION Summary summarize(R row, int tile, int lane, float temperature) {
-  float x[kPerLane];
-  load_logits(row, tile * kTile, lane, x);
+MC_FUNCTION float strand_peak(const MC_IN_THREAD float* x) {
   float peak = -infinity();
   MC_UNROLL
   for (int i = 0; i < kPerLane; ++i) {
     peak = larger_number(peak, x[i]);
   }
-  peak = lanes_max(peak);
+  return peak;
+}
 
-  to_gaps(curve_from(peak, temperature, row.softcap), x);
+// A simdgroup holds a tile in registers, finds its peak, and then spends one exp2 on each logit.
+MC_FUNCTION Summary summary_of(MC_IN_THREAD float* x, float temperature, float softcap) {
+  const float peak = lanes_max(strand_peak(x));
+  to_gaps(curve_from(peak, temperature, softcap), x);
   float mass = 0;
   float moment = 0;
   MC_UNROLL
@@ -35,6 +35,29 @@ MC_FUNCTION Summary summarize(R row, int tile, int lane, float temperature) {
 
 MC_FUNCTION int tile_count(int vocab) {
   return (vocab + kTile - 1) / kTile;
+}
+
+template <typename R>
+MC_FUNCTION Summary summarize(R row, int tile, int lane, float temperature) {
+  float x[kPerLane];
+  load_logits(row, tile * kTile, lane, x);
+  return summary_of(x, temperature, row.softcap);
+}
+
+// It also writes the tile's share of `count` peaks: one for each lane's strand, or else its own.
+template <typename R>
+MC_FUNCTION Summary summarize_with_peaks(R row, int tile, int lane, float temperature,
+                                         MC_IN_DEVICE float* peaks, int count) {
+  float x[kPerLane];
+  load_logits(row, tile * kTile, lane, x);
+  const float own = strand_peak(x);
+  const Summary summary = summary_of(x, temperature, row.softcap);
+  if (count > tile_count(row.vocab)) {
+    peaks[tile * kLanes + lane] = own;
+  } else if (lane == 0) {
+    peaks[tile] = summary.peak;
+  }
+  return summary;
 }
 
 struct Tiles {

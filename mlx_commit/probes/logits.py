@@ -12,6 +12,7 @@ from ..contract.constants import LOGIT_TYPES, Size
 from ..contract.logits import EVERY_OPTION, Drawing, Edits, Filters, Rounding, Scaling
 from ..contract.schema import Mismatch, Operands, Results
 from .samples import (
+    CROWDED_ROWS,
     LIKELY,
     LONG_ROWS,
     LONG_VOCAB,
@@ -172,6 +173,9 @@ CHECKS = [
             long_probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8)),
             replace(
                 long_probe(Filters(LONG_VOCAB, 1, 30, top_p=0.7), **_EARLY_EDITS), strided=True
+            ),
+            Probe(
+                Filters(LONG_VOCAB, 1, 0, top_k=256, top_p=0.7), samples={"logits": CROWDED_ROWS}
             ),
             Probe(Filters(LONGEST_VOCAB, 1, 0, top_p=0.8), samples={"logits": LONGEST_ROW}),
             Probe(Filters(LONGEST_VOCAB, 1, 0, top_k=4, top_p=1), samples={"logits": LONGEST_ROW}),

@@ -14,6 +14,7 @@ from ..contract.sampling import SAMPLE_TOKENS, Reporting
 from ..contract.schema import Mismatch, Operands, Results
 from .logits import LOGIT_SAMPLES, TWO_KEYS, long_probe, odd_probes
 from .samples import (
+    CROWDED_ROWS,
     EARLY_TOKENS,
     LATE_TOKENS,
     LIKELY,
@@ -152,6 +153,7 @@ CHECKS = [
             ),
             *odd_probes(Leaders(VOCAB, 1, 0, count=5)),
             long_probe(Leaders(LONG_VOCAB, 1, 0, count=7)),
+            Probe(Leaders(LONG_VOCAB, 1, 0, count=256), samples={"logits": CROWDED_ROWS}),
             Probe(Leaders(LONGEST_VOCAB, 1, 0, count=4), samples={"logits": LONGEST_ROW}),
         ],
         observe=_usable_logits,
@@ -168,6 +170,7 @@ CHECKS = [
             *odd_probes(Reporting(VOCAB, 1, 0, count=5), keys=TWO_KEYS),
             long_probe(Reporting(LONG_VOCAB, 1, 0, count=7), keys=TWO_KEYS),
             odd_probes(Reporting(VOCAB, 1, 0, count=2, processed=True))[0],
+            Probe(Reporting(LONG_VOCAB, 1, 0, count=256), samples={"logits": CROWDED_ROWS}),
             Probe(Reporting(LONGEST_VOCAB, 1, 0, count=4), samples={"logits": LONGEST_ROW}),
         ],
         observe=_explores,

@@ -119,6 +119,16 @@ def _long_row(vocab: int, likely: tuple[int, ...], best: dict[int, float]) -> li
     return row
 
 
+def _crowded_rows() -> list[list[float]]:
+    """Their best tokens fill a GPU's shortlist past half, overflow it, and lie in too many strands."""
+    heads = [strand // 32 * 1024 + strand % 32 * 8 for strand in range(300)]
+    rows = [[-9.0] * LONG_VOCAB for _ in range(3)]
+    for row, tokens in zip(rows, (heads, range(8192), range(0, LONG_VOCAB, 41)), strict=True):
+        for place, token in enumerate(tokens):
+            row[token] = 8 - place * 5 % 127 / 32
+    return rows
+
+
 def in_pairs(rows: list[Any]) -> list[Any]:
     """`[rows, ...]` as `[rows / 2, 2, ...]`, since real logits have a batch and a canvas."""
     return [rows[start : start + 2] for start in range(0, len(rows), 2)]
@@ -151,5 +161,6 @@ LONG_ROWS = [
         [_long_row(LONG_VOCAB, LATE_TOKENS, {33000: 9.25, LONG_VOCAB - 1: 9.5})],
     ]
 ]
+CROWDED_ROWS = _crowded_rows()
 # The best two tokens lie past the first 256 tiles.
 LONGEST_ROW = [_long_row(LONGEST_VOCAB, EARLY_TOKENS, {262200: 9.5, LONGEST_VOCAB - 1: 9.25})]

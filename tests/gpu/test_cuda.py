@@ -53,6 +53,7 @@ def test_compiles_without_warnings_or_spills(name):
     ("name", "stage"),
     [
         ("token_stats", "cut_tiles"),
+        ("find_cutoff", "summarize_peaks"),
         ("find_cutoff", "narrow_nucleus"),
         ("sample_tokens", "summarize_twice"),
         ("settle_drafts", "try_drafts"),

@@ -219,6 +219,12 @@ FAULTS = {
     "table strides ignored": ("sum_rows", "dim - 1) * table.step", "dim - 1)"),
     "factor misapplied": ("accept_ranked", "float(rank + 2)", "float(rank / 2 + 2)"),
     "one part of the search": ("find_cutoff", "part < kParts; ++part", "part < 1; ++part"),
+    "strands misread": ("top_tokens", "list->strands[own] % kLanes", "group.lane"),
+    "a shortlist cut off": (
+        "find_cutoff",
+        "tokens <= kLongestShortlist ? tokens : 0",
+        "at_most(tokens, 256)",
+    ),
     "late ties listed": ("top_tokens", "tie_ids[i] < id", "tie_ids[i] > id"),
     "tail clamped": (
         "token_logprobs",

@@ -19,6 +19,7 @@ from mlx_commit.contract.drafts import RACE_EXCESS, TRY_BLOCKS, TRY_DRAFTS
 from mlx_commit.contract.logits import (
     CUT_TILES,
     NARROW_NUCLEUS,
+    SUMMARIZE_PEAKS,
     SUMMARIZE_TILES,
     SUMMARIZE_TWICE,
     TOKEN_STATS,
@@ -150,7 +151,7 @@ def test_a_launch_fits_the_buffers_that_metal_has(kernel):
 
 
 def test_only_the_prelude_differs():
-    stages = SUMMARIZE_TILES, SUMMARIZE_TWICE, CUT_TILES, NARROW_NUCLEUS
+    stages = SUMMARIZE_TILES, SUMMARIZE_PEAKS, SUMMARIZE_TWICE, CUT_TILES, NARROW_NUCLEUS
     for kernel in (*KERNELS.values(), *stages, TRY_DRAFTS, TRY_BLOCKS, RACE_EXCESS):
         (metal, metal_body), (cuda, cuda_body) = (
             kernel_source(kernel, dialect.prelude) for dialect in (METAL, CUDA)

@@ -118,3 +118,18 @@ def test_a_spread_search_finds_the_cutoff_that_one_threadgroup_does(dtype, monke
     monkeypatch.setattr("mlx_commit.contract.logits._FEWEST_POSITIONS_THAT_FILL_A_GPU", 0)
     # Another shape, so that the plan is made afresh.
     assert bits(x[:, 0] for x in mlx_commit.token_stats(logits[:, None], **options)) == spread
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
+def test_a_shortlist_gives_the_bits_that_whole_tiles_do(dtype, monkeypatch):
+    logits = varied_logits(33000, dtype, ["normal", "flat", "few-values", "large", "peaked"])
+    options = {"top_k": mx.array([100, 200, 50, 20, 300]), "top_p": 0.9, "key": mx.random.key(0)}
+    options |= {"softcap": 30.0, "logit_bias": {5: 9.0}, "suppress_ids": [7], "top": 50}
+
+    def sampled(x):
+        found = [mlx_commit.sample_tokens(x, processed=p, **options) for p in (False, True)]
+        return bits(each.flatten() for outputs in found for each in outputs)
+
+    listed = sampled(logits)
+    monkeypatch.setattr("mlx_commit.contract.logits._FEWEST_POSITIONS_THAT_FILL_A_GPU", 0)
+    assert sampled(logits[:, None]) == listed

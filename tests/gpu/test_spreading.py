@@ -90,3 +90,24 @@ def test_no_threadgroup_reads_a_whole_vocabulary(call):
 def test_a_draw_that_lists_no_tokens_reads_only_the_tile_that_it_lands_in():
     (reads,) = narrow_reads(sample()).values()
     assert GpuSize.TILE <= reads < 2 * GpuSize.TILE
+
+
+BEST = {
+    "top_k": lambda x, k: mlx_commit.sample_tokens(x, top_k=k, key=KEY),
+    "with all else": lambda x, k: mlx_commit.sample_tokens(
+        x, top=k, top_k=mx.array([k] * len(x)), top_p=0.9, logit_bias={1: 0.3}, key=KEY
+    ),
+    "top_tokens": lambda x, k: mlx_commit.top_tokens(x, k, min_p=1e-6),
+    "a patched host": lambda x, k: distribution(
+        x, row_settings((HostSampling(0.8, top_p=0.9, top_k=k),))
+    ).launch(TOKEN_STATS, keys=KEY[None]),
+}
+
+
+@pytest.mark.parametrize(("vocab", "k"), [(32000, 100), (49152, 50), (VOCAB, 20)])
+@pytest.mark.parametrize("call", BEST.values(), ids=BEST)
+def test_the_k_best_tokens_cost_about_k_strands(call, vocab, k):
+    reads = narrow_reads(lambda: call(ROW[:, :vocab], k))
+    # A patched host rounds k up to a power of two, and a draw reads a tile or two.
+    strand = GpuSize.TILE // GpuSize.LANES
+    assert k * strand <= max(reads.values()) < 2 * k * strand + 2 * GpuSize.TILE, reads

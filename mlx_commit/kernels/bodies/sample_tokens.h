@@ -31,7 +31,8 @@ if (at.index < mc::kLanes) {
 MC_SHARED mc::Candidates candidates;
 const mc::Leaderboard board = {ids, logprobs, leading_logits, settings.count, -1};
 if (settings.count > 0) {
-  mc::list_leaders(group, histogram, &candidates, shown_row, shown_tiles, shown, board);
+  mc::list_leaders(group, histogram, &candidates, shown_row, shown_tiles,
+                   mc::Peaks{peaks, peaks_length}, shown, board);
 } else if (at.index == 0) {
   ids[0] = -1;
   logprobs[0] = leading_logits[0] = mc::not_a_number();

@@ -6,4 +6,5 @@
 
 MC_SHARED mc::Candidates candidates;
 const mc::Leaderboard board = {ids, logprobs, leading_logits, settings.count, 0};
-mc::list_leaders(group, histogram, &candidates, row, tiles, softmax, board);
+mc::list_leaders(group, histogram, &candidates, row, tiles, mc::Peaks{peaks, peaks_length}, softmax,
+                 board);
