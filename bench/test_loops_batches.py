@@ -5,6 +5,7 @@ import io
 import random
 import re
 import tracemalloc
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -41,12 +42,13 @@ def filters(row):
     return 0.6 + row / 100, 20 + row, 0.9 + row / 1000
 
 
-def under_way(rows, written=0, **options):
+def under_way(rows, written=0, first_has_top_k=True, **options):
     """A sampler whose rows each have their own filters, and its logits."""
     sampler, source = BatchSampler(), random.Random(0)
     logits = (3 * mx.random.normal((rows, VOCAB), key=mx.random.key(0))).astype(mx.bfloat16)
     for row in range(rows):
-        sampler.add(Sampling(*filters(row), seed=row, **options), (4, 5))
+        sampling = Sampling(*filters(row), seed=row, **options)
+        sampler.add(sampling if row or first_has_top_k else replace(sampling, top_k=None), (4, 5))
         # Words recur about as they do in prose, where the nth commonest has a share of 1 / n.
         sampler.append(row, [int(VOCAB ** source.random()) * 7919 % VOCAB for _ in range(written)])
     for _ in range(2):
@@ -54,11 +56,12 @@ def under_way(rows, written=0, **options):
     return sampler, logits
 
 
-def launches(rows):
+def launches(rows, first_has_top_k):
     """Those that one more step adds to the graph: our kernels, and MLX's work on the history."""
 
     def count(steps):
-        (sampler, logits), dot = under_way(rows, **EVERY_OPTION), io.StringIO()
+        sampler, logits = under_way(rows, first_has_top_k=first_has_top_k, **EVERY_OPTION)
+        dot = io.StringIO()
 
         def draw():
             mx.export_to_dot(dot, [sampler(logits) for _ in range(steps)])
@@ -71,12 +74,14 @@ def launches(rows):
     return count(3) - count(2)
 
 
-def test_launches(run):
-    counts = [launches(rows) for rows in (1, 8, 64)]
+@pytest.mark.parametrize("has_top_k", [True, False])
+def test_launches(run, has_top_k):
+    counts = [launches(rows, has_top_k) for rows in (1, 8, 64)]
     work = "launches in a BatchSampler step with every option"
-    run.judge(work, max(counts))
+    case = "top_k in every row" if has_top_k else "top_p without top_k in one row"
+    run.judge(work, max(counts), case)
     run.judge(
-        f"{work}: the most over the fewest", max(counts) / min(counts), "1, 8 and 64 requests"
+        f"{work}: the most over the fewest", max(counts) / min(counts), f"1, 8 and 64 rows, {case}"
     )
 
 
