@@ -106,7 +106,8 @@ class History:
             return None
         everyone = self._requests
         unsent = max(len(request.unsent) for request in everyone)
-        needed = max(request.most_tokens for request in everyone) + max(room, unsent, 1)
+        # Every row is sent as many tokens as the one with the most, some of them padding.
+        needed = max(x.most_tokens + max(room, unsent - len(x.unsent), 1) for x in everyone)
         if self._table is None or needed > self._capacity:
             self._capacity = power_of_two(max(needed, _LEAST_CAPACITY))
             self._table = self._rebuilt()

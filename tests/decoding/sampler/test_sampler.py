@@ -342,3 +342,16 @@ def test_stops_and_limits_reach_rows_with_long_lists(ends, lengths):
         sampler.add(sampling)
     logits = 9.0 * (wanted[..., None] == mx.arange(1600))
     assert sampler.verify(logits, wanted[:, :2], **ends).lengths.tolist() == lengths
+
+
+def test_appended_tokens_take_their_room_once_and_the_padding_of_others_fits():
+    sampler = BatchSampler()
+    early, late = (sampler.add(Sampling(presence_penalty=1.0)) for _ in range(2))
+
+    def generated():
+        return sampler._history.buffers(list(sampler._requests.values())).generated
+
+    sampler.append(early, [1] * 120)
+    assert generated().shape == (2, 128)
+    sampler.append(late, [2] * 20)
+    assert generated().tolist() == [[1] * 120 + [-1] * 136, [2] * 20 + [-1] * 236]
