@@ -18,6 +18,7 @@ struct Drawing { int vocab; float temperature; float softcap; float min_p; int f
 struct Rounding { int vocab; float temperature; float softcap; float min_p; int output_type; };
 struct Scaling { int vocab; float temperature; float softcap; float min_p; };
 struct Leaders { int vocab; float temperature; float softcap; float min_p; int count; };
+struct FilteredLeaders { int vocab; float temperature; float softcap; float min_p; int top_k; float top_p; int count; };
 struct Reporting { int vocab; float temperature; float softcap; float min_p; int count; int processed; };
 struct Picking { int vocab; float temperature; float softcap; float min_p; int resolution; };
 struct Packing { int bits; int group_size; };
@@ -297,6 +298,33 @@ struct TopTokensCall : Task {
 };
 void top_tokens(const TopTokensCall& call);
 
+struct LeadersAndCutoffCall : Task {
+  const Operand logits{inputs[0], kPosition, units};
+  const Operand temperature{inputs[1], kRun, units};
+  const Operand min_p{inputs[2], kRun, units};
+  const Operand allowed{inputs[3], kRun, units};
+  const Operand suppressed{inputs[4], kRun, units};
+  const Operand adjusted{inputs[5], kRun, units};
+  const Operand adjusted_ids{inputs[6], kRun, units};
+  const Operand adjustments{inputs[7], kRun, units};
+  const Operand top_k{inputs[8], kRun, units};
+  const Operand top_p{inputs[9], kRun, units};
+  const Operand least_kept{outputs[0], kPosition, units};
+  const Operand unfiltered{outputs[1], kPosition, units};
+  const Operand ids{outputs[2], kPosition, units};
+  const Operand logprobs{outputs[3], kPosition, units};
+  const Operand leading_logits{outputs[4], kPosition, units};
+  FilteredLeaders settings(int64_t unit) const {
+    auto settings = load<FilteredLeaders>(record);
+    temperature.apply_to(settings.temperature, unit);
+    min_p.apply_to(settings.min_p, unit);
+    top_k.apply_to(settings.top_k, unit);
+    top_p.apply_to(settings.top_p, unit);
+    return settings;
+  }
+};
+void leaders_and_cutoff(const LeadersAndCutoffCall& call);
+
 struct TokenLogprobsCall : Task {
   const Operand logits{inputs[0], kPosition, units};
   const Operand temperature{inputs[1], kRun, units};
@@ -531,13 +559,14 @@ void accept_draft(const AcceptDraftCall& call);
   {.name = "select_lengths", .run = [](const Task& task) { select_lengths({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "commit_reasons", .run = [](const Task& task) { commit_reasons({task}); }, .unit = Unit::kRow, .across = 3, .in_place = 0b0, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "commit_step", .run = [](const Task& task) { commit_step({task}); }, .unit = Unit::kRow, .across = 0, .in_place = 0b0, .grain = 32768, .scratch = 5, .shares = 16, .phases = 1, .overwrites = false}, \
-  {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 8, .in_place = 0b0, .grain = 131072, .scratch = 4, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "mark_tokens", .run = [](const Task& task) { mark_tokens({task}); }, .unit = Unit::kRow, .across = 8, .in_place = 0b0, .grain = 16384, .scratch = 4, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "find_cutoff", .run = [](const Task& task) { find_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "token_stats", .run = [](const Task& task) { token_stats({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "token_probabilities", .run = [](const Task& task) { token_probabilities({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = true}, \
   {.name = "top_two_margin", .run = [](const Task& task) { top_two_margin({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 0, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "logprobs_gradient", .run = [](const Task& task) { logprobs_gradient({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 262144, .scratch = 0, .shares = 16, .phases = 1, .overwrites = true}, \
   {.name = "top_tokens", .run = [](const Task& task) { top_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
+  {.name = "leaders_and_cutoff", .run = [](const Task& task) { leaders_and_cutoff({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 9, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "token_logprobs", .run = [](const Task& task) { token_logprobs({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "sample_tokens", .run = [](const Task& task) { sample_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \
   {.name = "pick_tokens", .run = [](const Task& task) { pick_tokens({task}); }, .unit = Unit::kPosition, .across = 0, .in_place = 0b1, .grain = 524288, .scratch = 1, .shares = 16, .phases = 1, .overwrites = false}, \

@@ -1,4 +1,5 @@
-// Filters become one cutoff for each position.
+#include "filters.h"
+
 #include "census.h"
 #include "cutoff_search.h"
 
@@ -42,17 +43,20 @@ float cutoff_of(const Filters& settings, Softmax softmax, float* scratch) {
 
 }  // namespace
 
+void write_cutoffs(const Filters& settings, const Softmax& softmax, float* scratch,
+                   float* least_kept, float* unfiltered) {
+  const bool is_valid = settings.top_k >= 0 && settings.top_p >= FLT_MIN && settings.top_p <= 1 &&
+                        settings.min_p >= 0 && settings.min_p <= 1;
+  const bool is_on = settings.top_k || settings.top_p < 1 || settings.min_p;
+  *unfiltered = is_valid ? -kInfinity : kNan;
+  *least_kept = is_valid && is_on ? cutoff_of(settings, softmax, scratch) : *unfiltered;
+}
+
 void find_cutoff(const FindCutoffCall& call) {
   for (int64_t position = call.begin; position < call.end; ++position) {
-    const Filters settings = call.settings(position);
-    const bool is_valid = settings.top_k >= 0 && settings.top_p >= FLT_MIN && settings.top_p <= 1 &&
-                          settings.min_p >= 0 && settings.min_p <= 1;
-    const bool is_on = settings.top_k || settings.top_p < 1 || settings.min_p;
-    const float unfiltered = *call.unfiltered.at<float>(position) = is_valid ? -kInfinity : kNan;
-    *call.least_kept.at<float>(position) =
-        is_valid && is_on
-            ? cutoff_of(settings, Softmax::of(call, position), static_cast<float*>(call.scratch))
-            : unfiltered;
+    write_cutoffs(call.settings(position), Softmax::of(call, position),
+                  static_cast<float*>(call.scratch), call.least_kept.at<float>(position),
+                  call.unfiltered.at<float>(position));
   }
 }
 

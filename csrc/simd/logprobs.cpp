@@ -1,5 +1,6 @@
 // The log-probabilities of a few tokens.
 #include "draws.h"
+#include "filters.h"
 #include "quickselect.h"
 
 namespace mlx_commit::MLX_COMMIT_ISA {
@@ -186,6 +187,18 @@ void top_tokens(const TopTokensCall& call) {
     Softmax softmax = Softmax::of(call, position);
     softmax.scan(highs);
     list_leaders(call, position, softmax, highs, 0);
+  }
+}
+
+void leaders_and_cutoff(const LeadersAndCutoffCall& call) {
+  float* scratch = static_cast<float*>(call.scratch);
+  for (int64_t position = call.begin; position < call.end; ++position) {
+    const FilteredLeaders settings = call.settings(position);
+    Softmax softmax = Softmax::of(call, position);
+    write_cutoffs(load<Filters>(&settings), softmax, scratch, call.least_kept.at<float>(position),
+                  call.unfiltered.at<float>(position));
+    softmax.scan(scratch);
+    list_leaders(call, position, softmax, scratch, 0);
   }
 }
 

@@ -74,7 +74,7 @@ MARK_TOKENS = Kernel(
             length=lambda given, _: Size.ADJUSTMENT * _adjusted_count(given),
         ),
     ),
-    work=Work(Unit.ROW, Threads.PER_COLUMN, grain=1 << 17, across="suppressed", scratch=4),
+    work=Work(Unit.ROW, Threads.PER_COLUMN, grain=1 << 14, across="suppressed", scratch=4),
     differentiable=True,
 )
 
@@ -91,7 +91,7 @@ class Scaling(Structure):
 
 
 class Filters(Scaling):
-    _fields_ = (("top_k", c_int32), ("top_p", c_float))  # off at 0 and 1
+    _fields_: ClassVar[Any] = (("top_k", c_int32), ("top_p", c_float))  # off at 0 and 1
 
 
 LOGITS = Operand("logits", mx.bfloat16, Extent.POSITION, in_place=True)

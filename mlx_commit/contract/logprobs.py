@@ -8,6 +8,7 @@ import mlx.core as mx
 from .constants import Size
 from .logits import (
     FILTERED,
+    FIND_CUTOFF,
     LOG_TOLERANCE,
     LOGIT_TOLERANCE,
     LOGITS,
@@ -15,6 +16,7 @@ from .logits import (
     ON_LOGITS,
     PROBABILITY_TOLERANCE,
     TEMPERATURE,
+    Filters,
     Scaling,
 )
 from .schema import Extent, Kernel, Operand, Operands, Output, Threads, Unit, Work
@@ -78,6 +80,19 @@ TOP_TOKENS = Kernel(
     ),
     work=ON_LEADERS,
     differentiable=True,
+)
+
+
+class FilteredLeaders(Filters):
+    _fields_ = (("count", c_int32),)
+
+
+# Both from one summary of the logits. The leaders are those before any filter.
+LEADERS_AND_CUTOFF = replace(
+    FIND_CUTOFF,
+    name="leaders_and_cutoff",
+    settings=FilteredLeaders,
+    outputs=(*FIND_CUTOFF.outputs, *TOP_TOKENS.outputs),
 )
 
 

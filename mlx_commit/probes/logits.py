@@ -117,6 +117,27 @@ _EARLY_EDITS: Samples = {
 }
 
 
+CUTOFF_CHECK = KernelCheck(
+    logits.FIND_CUTOFF,
+    LOGIT_SAMPLES,
+    [
+        Probe(Filters(VOCAB, 1, 0, top_k=3, top_p=1)),
+        Probe(Filters(VOCAB, 1, 30, top_k=6, top_p=0.7), _EVERY_EDIT),
+        Probe(Filters(VOCAB, 1, 0, top_p=0.6), _EVERY_EDIT),
+        Probe(Filters(VOCAB, 1, 30, top_p=1, min_p=0.2), ["temperature"]),
+        Probe(Filters(VOCAB, 1, 0), ["top_k", "top_p", "min_p"]),
+        *odd_probes(Filters(VOCAB, 1, 0, top_k=20), top_p=[0.7, 0.7, 0.7, 0.7, 1, 1, 0.7, 1.5]),
+        long_probe(Filters(LONG_VOCAB, 1, 0), top_p=[1, 0.8], top_k=[3, 0]),
+        long_probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8)),
+        replace(long_probe(Filters(LONG_VOCAB, 1, 30, top_p=0.7), **_EARLY_EDITS), strided=True),
+        Probe(Filters(LONG_VOCAB, 1, 0, top_k=256, top_p=0.7), samples={"logits": CROWDED_ROWS}),
+        Probe(Filters(LONGEST_VOCAB, 1, 0, top_p=0.8), samples={"logits": LONGEST_ROW}),
+        Probe(Filters(LONGEST_VOCAB, 1, 0, top_k=4, top_p=1), samples={"logits": LONGEST_ROW}),
+    ],
+    observe=_tokens_kept,
+)
+
+
 def _sound_draws(operands: Operands, found: Results) -> Results:
     """Checks what only the draws show, and hides the ids of unusable positions: any will do."""
     greedy, vocab = found.greedy_ids, operands.logits.shape[-1]
@@ -159,29 +180,7 @@ CHECKS = [
         ],
         observe=_adjustments_by_token,
     ),
-    KernelCheck(
-        logits.FIND_CUTOFF,
-        LOGIT_SAMPLES,
-        [
-            Probe(Filters(VOCAB, 1, 0, top_k=3, top_p=1)),
-            Probe(Filters(VOCAB, 1, 30, top_k=6, top_p=0.7), _EVERY_EDIT),
-            Probe(Filters(VOCAB, 1, 0, top_p=0.6), _EVERY_EDIT),
-            Probe(Filters(VOCAB, 1, 30, top_p=1, min_p=0.2), ["temperature"]),
-            Probe(Filters(VOCAB, 1, 0), ["top_k", "top_p", "min_p"]),
-            *odd_probes(Filters(VOCAB, 1, 0, top_k=20), top_p=[0.7, 0.7, 0.7, 0.7, 1, 1, 0.7, 1.5]),
-            long_probe(Filters(LONG_VOCAB, 1, 0), top_p=[1, 0.8], top_k=[3, 0]),
-            long_probe(Filters(LONG_VOCAB, 1, 0, top_p=0.8)),
-            replace(
-                long_probe(Filters(LONG_VOCAB, 1, 30, top_p=0.7), **_EARLY_EDITS), strided=True
-            ),
-            Probe(
-                Filters(LONG_VOCAB, 1, 0, top_k=256, top_p=0.7), samples={"logits": CROWDED_ROWS}
-            ),
-            Probe(Filters(LONGEST_VOCAB, 1, 0, top_p=0.8), samples={"logits": LONGEST_ROW}),
-            Probe(Filters(LONGEST_VOCAB, 1, 0, top_k=4, top_p=1), samples={"logits": LONGEST_ROW}),
-        ],
-        observe=_tokens_kept,
-    ),
+    CUTOFF_CHECK,
     KernelCheck(
         logits.TOKEN_STATS,
         LOGIT_SAMPLES,

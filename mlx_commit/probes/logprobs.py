@@ -9,10 +9,17 @@ from typing import Any
 import mlx.core as mx
 
 from ..contract.logits import EVERY_OPTION, Scaling
-from ..contract.logprobs import LOGPROBS_GRADIENT, TOKEN_LOGPROBS, TOP_TOKENS, Leaders
+from ..contract.logprobs import (
+    LEADERS_AND_CUTOFF,
+    LOGPROBS_GRADIENT,
+    TOKEN_LOGPROBS,
+    TOP_TOKENS,
+    FilteredLeaders,
+    Leaders,
+)
 from ..contract.sampling import SAMPLE_TOKENS, Reporting
-from ..contract.schema import Mismatch, Operands, Results
-from .logits import LOGIT_SAMPLES, TWO_KEYS, long_probe, odd_probes
+from ..contract.schema import Mismatch, Operands, Results, fields_of
+from .logits import CUTOFF_CHECK, LOGIT_SAMPLES, TWO_KEYS, long_probe, odd_probes
 from .samples import (
     CROWDED_ROWS,
     EARLY_TOKENS,
@@ -44,6 +51,12 @@ def _usable_logits(_: Operands, found: Results) -> Results:
     return found._replace(
         leading_logits=mx.where(mx.isnan(found.logprobs), 0, found.leading_logits)
     )
+
+
+def _with_leaders(probe: Probe) -> Probe:
+    """A probe of `find_cutoff`, which lists some tokens too."""
+    filters = {name: getattr(probe.settings, name) for name in fields_of(type(probe.settings))}
+    return replace(probe, settings=FilteredLeaders(**filters, count=max(filters["top_k"], 3)))
 
 
 def _usable_masses(_: Operands, found: Results) -> Results:
@@ -157,6 +170,12 @@ CHECKS = [
             Probe(Leaders(LONGEST_VOCAB, 1, 0, count=4), samples={"logits": LONGEST_ROW}),
         ],
         observe=_usable_logits,
+    ),
+    KernelCheck(
+        LEADERS_AND_CUTOFF,
+        CUTOFF_CHECK.samples,
+        [*map(_with_leaders, CUTOFF_CHECK.probes)],
+        observe=lambda given, found: _usable_logits(given, CUTOFF_CHECK.observe(given, found)),
     ),
     KernelCheck(
         SAMPLE_TOKENS,

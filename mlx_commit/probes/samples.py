@@ -120,7 +120,7 @@ def _long_row(vocab: int, likely: tuple[int, ...], best: dict[int, float]) -> li
 
 
 def _crowded_rows() -> list[list[float]]:
-    """Their best tokens fill a GPU's shortlist past half, overflow it, and lie in too many strands."""
+    """Their best tokens fill most of a shortlist, overflow it, and lie in too many strands."""
     heads = [strand // 32 * 1024 + strand % 32 * 8 for strand in range(300)]
     rows = [[-9.0] * LONG_VOCAB for _ in range(3)]
     for row, tokens in zip(rows, (heads, range(8192), range(0, LONG_VOCAB, 41)), strict=True):

@@ -69,8 +69,8 @@ def test_rounding_on_another_gpu_cannot_fail_a_sound_kernel(name, dtype):
 def discrete_results(kernel, operands, settings):
     """The tokens that are kept, picked or accepted."""
     results = fallback.launch(kernel, operands, settings)
-    if kernel.name == "find_cutoff":
-        return [x.tolist() for x in check_of(kernel).observe(operands, results)[:1]]
+    if kernel.name in ("find_cutoff", "leaders_and_cutoff"):
+        results = check_of(kernel).observe(operands, results)
     if kernel.name == "token_probabilities":
         return results[0].dtype == mx.float32 and (results[0] > 0).tolist()
     if kernel.name == "token_logprobs":

@@ -66,8 +66,9 @@ def verify(method):
     return call
 
 
-def patched_host():
-    found = distribution(ROW, row_settings((HostSampling(0.8, top_p=0.9),)))
+def patched_host(logits, *top_k):
+    requests = tuple(HostSampling(0.8, top_p=0.9, top_k=k) for k in top_k)
+    found = distribution(logits, row_settings(requests))
     return found.launch(TOKEN_STATS, keys=KEY[None])
 
 
@@ -75,7 +76,8 @@ CALLS = {
     "top_p": sample(top_p=0.9, top=20),
     "by row": sample(top_p=mx.array([0.9]), top_k=mx.array([0]), logit_bias={1: 0.3}),
     "top_k": sample(top_p=mx.array([0.9]), top_k=mx.array([20])),
-    "a patched host": patched_host,
+    "a patched host": lambda: patched_host(ROW, 0),
+    "a mixed batch": lambda: patched_host(LOGITS[0], 0, 100),
     "drafts": verify("token"),
     "blocks": verify("block"),
 }
@@ -98,9 +100,7 @@ BEST = {
         x, top=k, top_k=mx.array([k] * len(x)), top_p=0.9, logit_bias={1: 0.3}, key=KEY
     ),
     "top_tokens": lambda x, k: mlx_commit.top_tokens(x, k, min_p=1e-6),
-    "a patched host": lambda x, k: distribution(
-        x, row_settings((HostSampling(0.8, top_p=0.9, top_k=k),))
-    ).launch(TOKEN_STATS, keys=KEY[None]),
+    "a patched host": patched_host,
 }
 
 

@@ -5,10 +5,11 @@ import math
 import mlx.core as mx
 
 from ...contract.logits import Scaling
-from ...contract.logprobs import LOGPROBS_GRADIENT, TOKEN_LOGPROBS, TOP_TOKENS
+from ...contract.logprobs import LEADERS_AND_CUTOFF, LOGPROBS_GRADIENT, TOKEN_LOGPROBS, TOP_TOKENS
 from ...contract.sampling import SAMPLE_TOKENS
 from ...contract.schema import Operands, Results
 from .by_row import Settings
+from .filters import find_cutoff
 from .registry import defines, describes
 from .scores import FAN_IN, Softmax, in_blocks, total
 from .softmax import greedy_ids, sampled_ids
@@ -40,6 +41,15 @@ def _logprobs(
 def top_tokens(given: Operands, settings: Settings) -> dict[str, mx.array]:
     row = Softmax(given, settings)
     return {name: row.by_position(x) for name, x in _leaders(row, settings.count).items()}
+
+
+@defines(LEADERS_AND_CUTOFF)
+def leaders_and_cutoff(given: Operands, settings: Settings) -> dict[str, mx.array]:
+    row = Softmax(given, settings, applies_min_p=False)
+    best = _leaders(row, settings.count).items()
+    return find_cutoff(given, settings) | {
+        name: mx.stop_gradient(row.by_position(x)) for name, x in best
+    }
 
 
 def _leaders(row: Softmax, count: int) -> dict[str, mx.array]:

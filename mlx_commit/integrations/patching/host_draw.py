@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_commit.backends.tracing import traced
 from mlx_commit.contract.constants import Size
 from mlx_commit.contract.logits import TOKEN_STATS
+from mlx_commit.contract.logprobs import LEADERS_AND_CUTOFF
 from mlx_commit.contract.schema import Results
 from mlx_commit.ops.distribution import Distribution
 
@@ -100,11 +101,9 @@ def greedy(logits: mx.array) -> mx.array:
 def distribution(logits: mx.array, rows: HostRows, masks: bool = True) -> Distribution:
     """What the rows draw from. Without ``masks``, ``top_k`` rewrites the logits instead."""
     whole = Distribution.of(_OP, logits, {}, None)
-    kept, cutoffs = whole.changed(temperature=rows.temperature), []
-    if rows.top_p is not None and not rows.top_p_last:
-        cutoffs.append(whole.changed(top_p=rows.top_p).cut()["cutoff"])
-    if rows.leaders:
-        best = whole.leaders(rows.leaders)
+    kept = whole.changed(temperature=rows.temperature)
+    best, cutoffs = _survey(whole, rows.leaders, None if rows.top_p_last else rows.top_p)
+    if best is not None:
         if rows.log_top_p is not None:
             cutoffs.append(_least_in_nucleus(best, rows.log_top_p))
         if rows.log_min_p is not None:
@@ -121,6 +120,18 @@ def distribution(logits: mx.array, rows: HostRows, masks: bool = True) -> Distri
     if rows.top_p is not None and rows.top_p_last:
         return kept.changed(top_p=rows.top_p).cut()
     return kept.changed(cutoff=reduce(mx.maximum, cutoffs) if cutoffs else None)
+
+
+def _survey(
+    whole: Distribution, count: int, top_p: mx.array | None
+) -> tuple[Results | None, list[mx.array]]:
+    """The best ``count`` tokens and the cutoff of ``top_p``, each only if it is wanted."""
+    if top_p is None:
+        return whole.leaders(count) if count else None, []
+    if not count:
+        return None, [whole.changed(top_p=top_p).cut()["cutoff"]]
+    found = whole.launch(LEADERS_AND_CUTOFF, count <= MOST_TOP_TOKENS, top_p=top_p, count=count)
+    return found, [found.least_kept]
 
 
 @cache

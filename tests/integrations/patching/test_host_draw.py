@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_commit import use_backend
 from mlx_commit.contract.logits import TOKEN_PROBABILITIES
 from mlx_commit.integrations.patching.host_draw import (
     HostSampling,
@@ -13,6 +14,7 @@ from mlx_commit.integrations.patching.host_draw import (
     draw,
     row_settings,
 )
+from tests.gpu.simulated import simulated_metal
 
 MIXED = (
     HostSampling(0.7, top_k=3),
@@ -56,6 +58,14 @@ def test_a_logit_that_has_overflowed_wins_in_every_row_of_a_batch(backend):
 def test_top_p_under_top_k_needs_no_search_of_its_own(backend):
     distribution(mx.zeros((3, 70)), row_settings(MIXED[:3]))
     assert backend.launches == ["top_tokens", "mark_tokens"]
+
+
+@pytest.mark.parametrize("requests", [MIXED[2:4], (HostSampling(1.0, top_p=0.6, min_p=0.1),) * 2])
+def test_the_leaders_and_a_search_for_top_p_share_one_summary(requests):
+    with simulated_metal(("fast",)) as simulator, use_backend("metal"):
+        found = distribution(mx.zeros((2, 70), mx.bfloat16), row_settings(requests))
+        mx.eval(found.arrays)
+    assert sum("summarize" in name for name in simulator.launches) == 1
 
 
 def test_mixed_requests_make_few_traces_for_a_batch_size():

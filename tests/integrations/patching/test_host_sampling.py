@@ -156,7 +156,8 @@ def test_mlx_lm_generates_alone_in_batches_and_with_a_drafter(folder, native):
         expected = generate()
         with patched(native, LM) as launches:
             assert generate() == expected
-        assert {"top_tokens", "token_stats"} <= set(launches)
+        leaders = "leaders_and_cutoff" if generate is batched else "top_tokens"
+        assert {leaders, "token_stats"} <= set(launches)
 
 
 def test_mlx_vlm_generates_alone_and_in_batches(folder, native):

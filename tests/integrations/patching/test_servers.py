@@ -74,6 +74,8 @@ def test_concurrent_requests_get_the_unpatched_answers_from_our_kernels(host, mo
     ):
         assert token in list(top)[:3]
 
-    assert {"token_stats", "find_cutoff", "top_tokens"} <= set(kernels.read_text().split())
+    launched = set(kernels.read_text().split())
+    assert {"token_stats", "top_tokens"} <= launched
+    assert {"find_cutoff", "leaders_and_cutoff"} & launched  # by what else was in the batch
     assert re.search(r"calls served by our kernels: [1-9]", output.read_text())
     assert output.read_text().count(f"mlx-commit: patched {host.replace('_', '-')} ") == 1
