@@ -247,7 +247,8 @@ def test_an_ascii_terminal_loses_nothing(korean, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.stdout", terminal)
     assert run(capsys, *korean, "--trace", tmp_path / "trace.html").status == 0
     assert terminal.buffer.getvalue() == rb"\ud55c\u8a9e\ufffd" + b"\n"
-    assert "한語\ufffd" in (tmp_path / "trace.html").read_text("utf-8")
+    page = (tmp_path / "trace.html").read_text("utf-8")
+    assert "한語\ufffd" in re.sub("</?span[^>]*>", "", page)  # Each pass's text has its own colour.
 
 
 def test_a_draft_model_saves_passes_and_changes_no_text(generate, llama):

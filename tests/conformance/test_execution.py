@@ -46,6 +46,7 @@ def test_an_op_is_one_compute_primitive(backend, name):
     kernels = [node for node in primitives(*op(*op.inputs())) if node not in BOOKKEEPING]
     # A GPU reduces a long row in two kernels: its tiles, and then their summaries.
     prepared = sum(bool(KERNELS[launch].work.staged) for launch in backend.launches)
+    prepared += 2 * name.startswith("verify")  # These spread a rejected draft's redraw.
     assert len(kernels) == op.launches + (0 if backend.name == "cpu" else prepared), kernels
 
 
