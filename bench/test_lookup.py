@@ -26,6 +26,7 @@ from tests.requirements import require_model
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HISTORY, FILES, LARGEST_FILE = "d0447ae..2fe61ea", 12, 6000
 STEPS_A_TURN = 25
+FILE_TOKENS = 230  # After the file the model goes on in prose, as in a chat.
 # The cost of a pass by its tokens, from MLX's issues 3791, 3852 and 4265. The last points of the
 # M5 and the M3 are assumed.
 MACS = {
@@ -137,7 +138,9 @@ def test_pythons_time(run, length, copies):
 def test_seconds_with_a_model(run, work):
     prompts = pytest.importorskip("mlx_commit.benchmark.prompts")
     lm = pytest.importorskip("mlx_commit.integrations.causal").load_causal(require_model(MODEL))
-    texts, limit = (prompts.EDITS[:1], 320) if work == "an edit" else (prompts.CHATS[:3], 100)
+    texts, limit = (
+        (prompts.EDITS[:1], FILE_TOKENS) if work == "an edit" else (prompts.CHATS[:3], 100)
+    )
     seconds = {None: 0.0, PromptLookup(): 0.0}
     for prompt in map(lm.encode, texts):
         # The two take turns. The model starts with no costs and no rates.

@@ -19,7 +19,8 @@ _MOST_TRUST, _TRUST_HALF_LIFE = 8, 256  # in times taken, and in passes
 _PLAIN_INTERVAL = 64  # All are judged by the plain pass, so it is timed again this often.
 # What probes may lose. What they have in hand is counted in plain passes.
 _SHARE_OF_TIME, _SHARE_OF_SAVINGS = 0.005, 0.05
-_FIRST_ALLOWANCE, _LARGEST_ALLOWANCE, _LARGEST_DEBT = 1.5, 10.0, 3.0
+_FIRST_ALLOWANCE, _LARGEST_ALLOWANCE, _LARGEST_DEBT = 1.5, 10.0, 2.0
+_FIRST_IN_A_BATCH = 0.3  # There are many sizes of batch, and each is tried on its own.
 
 
 def cautious_cost(tokens: int) -> float:
@@ -83,12 +84,14 @@ class _Times:
 class Timings:
     """The passes of one model over one number of rows, at about one length of context."""
 
-    def __init__(self, similar: "Timings | None" = None) -> None:
+    def __init__(self, rows: int = 1, similar: "Timings | None" = None) -> None:
         # Until a width has been timed here, its cost at another length of context is the guess.
         self._hints: dict[int, float] = {}
         if similar and (plain := similar.by_width[1].best):
             self._hints = {x: t.best / plain for x, t in similar.by_width.items() if len(t) > 1}
         self.passes = 0
+        self.allowance = _FIRST_ALLOWANCE if rows == 1 else _FIRST_IN_A_BATCH
+        """The time that is left for trying widths that may not pay."""
         self.by_width: dict[int, _Times] = defaultdict(_Times)
         self._rewinds: dict[int, _Times] = defaultdict(_Times)
         self._building = _Times()
@@ -115,8 +118,16 @@ class Timings:
             if len(times) == _KEPT_TIMES and not 1 / _CHANGE < times.best / before < _CHANGE:
                 self.by_width = defaultdict(_Times, {1: self.by_width[1], width: times})
                 self._hints = {}
+                if times.best > before:  # What was saved at the old costs is no longer a guide.
+                    self.allowance = min(self.allowance, _FIRST_ALLOWANCE)
             if rewinding is not None:
                 self._rewinds[width].add(rewinding, self.passes)
+
+    def earn(self, spent: float, saved: float) -> None:
+        self.spend(-_SHARE_OF_TIME * spent - _SHARE_OF_SAVINGS * saved)
+
+    def spend(self, passes: float) -> None:
+        self.allowance = min(max(self.allowance - passes, -_LARGEST_DEBT), _LARGEST_ALLOWANCE)
 
     def plain_seconds(self, is_queued: bool) -> float:
         """A pass that is queued ahead is built while the device works on the one before."""
@@ -151,21 +162,16 @@ class Timings:
 
 
 class MeasuredCosts:
-    """A model's timings, and how much time is left for trying widths that may not pay."""
+    """A model's timings."""
 
     def __init__(self) -> None:
-        self.allowance = _FIRST_ALLOWANCE
         self._timings: dict[tuple[int, int], Timings] = {}
-        self._latest: dict[int, Timings] = {}  # by rows
+        self._alone: Timings | None = None
 
     def timings(self, rows: int, context: int) -> Timings:
         key = rows, int(math.log(max(context, 256), 4))
         if key not in self._timings:
-            self._timings[key] = self._latest[rows] = Timings(self._latest.get(rows))
+            # A batch's costs grow too fast with its context for one length to tell of another.
+            self._timings[key] = Timings(rows, self._alone if rows == 1 else None)
+            self._alone = self._timings[key] if rows == 1 else self._alone
         return self._timings[key]
-
-    def earn(self, spent: float, saved: float) -> None:
-        self.spend(-_SHARE_OF_TIME * spent - _SHARE_OF_SAVINGS * saved)
-
-    def spend(self, passes: float) -> None:
-        self.allowance = min(max(self.allowance - passes, -_LARGEST_DEBT), _LARGEST_ALLOWANCE)

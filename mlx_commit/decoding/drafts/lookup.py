@@ -17,7 +17,8 @@ _RESUMED_BONUS = 2
 _RECENT_TOKENS = 12
 # A rate starts as if it had this many trials, and forgets old ones past the second number.
 _PRIOR_TRIALS, _MOST_TRIALS = 6, 200
-_FORCED = "forced"
+_SHORT_MATCH = 4  # Such matches come by chance in any text, and longer ones seldom do.
+_FORCED, _FORCED_CHANCE = "forced", 0.99
 
 
 @dataclass(frozen=True)
@@ -46,27 +47,48 @@ class PromptLookup:
         return tuple(guesser.guess(self.max_tokens).token_ids)
 
 
+class _Trials:
+    """How many guesses were right, out of a count. Old ones fade."""
+
+    def __init__(self) -> None:
+        self.right = self.count = 0.0
+
+    def add(self, right: float, count: float) -> None:
+        kept = min(_MOST_TRIALS / (self.count + count or 1), 1)
+        self.right, self.count = (self.right + right) * kept, (self.count + count) * kept
+
+
 class _Rate:
-    def __init__(self, prior: float) -> None:
-        self.chance, self._trials = prior, _PRIOR_TRIALS
+    """Until it has trials of its own, it leans on a prior, and on how its kin's priors fared."""
+
+    def __init__(self, prior: float, kin: _Trials) -> None:
+        self._prior, self._kin, self._own = prior, kin, _Trials()
+
+    @property
+    def chance(self) -> float:
+        prior = self._prior * min((self._kin.right + 1) / (self._kin.count + 1), 1)
+        return (self._own.right + _PRIOR_TRIALS * prior) / (self._own.count + _PRIOR_TRIALS)
 
     def learn(self, right: int, wrong: int) -> None:
-        trials = self._trials + right + wrong
-        self.chance = (self.chance * self._trials + right) / trials
-        self._trials = min(trials, _MOST_TRIALS)
+        self._own.add(right, right + wrong)
+        self._kin.add(right, (right + wrong) * self._prior)
 
 
 class Rates(dict[object, _Rate]):
     """How often each kind of evidence has been right. It holds nothing of any text."""
 
+    def __init__(self) -> None:
+        self._short, self._long = _Trials(), _Trials()
+
     def __missing__(self, evidence: object) -> _Rate:
-        prior = 0.99
-        if isinstance(evidence, tuple):
-            match_class, is_resumed, votes, rivals = evidence
-            # Each token of the match and each vote is a success, and each rival a failure.
-            match = (_MATCHES[match_class - 1] if match_class else 0) + is_resumed
-            prior = (match + votes - 0.5) / (match + votes + rivals + 3)
-        return self.setdefault(evidence, _Rate(prior))
+        if not isinstance(evidence, tuple):
+            return self.setdefault(evidence, _Rate(_FORCED_CHANCE, _Trials()))
+        match_class, is_resumed, votes, rivals = evidence
+        # Each token of the match and each vote is a success, and each rival a failure.
+        match = (_MATCHES[match_class - 1] if match_class else 0) + is_resumed
+        prior = (match + votes - 0.5) / (match + votes + rivals + 3)
+        kin = self._short if match < _SHORT_MATCH else self._long
+        return self.setdefault(evidence, _Rate(prior, kin))
 
 
 class Guess(NamedTuple):

@@ -69,7 +69,7 @@ class Sizer:
         """The tokens that the next pass should have in each row: one, and the draft."""
         self._choice = choice = self._look(guesses, context)
         if not self._told:
-            self._costs.spend(choice.risk)
+            self._timings.spend(choice.risk)
         return choice.width
 
     def should_wait(self, guesses: Sequence[Guess], context: int, is_sized: bool) -> bool:
@@ -98,7 +98,7 @@ class Sizer:
             best = self._timings.by_width[width].best or seconds
             excess = best / self._timings.plain_seconds(self._queues) - self._choice.cost
             # The first pass of a width may compile kernels, which must not put off the second.
-            self._costs.spend(min(excess, 0) if is_first else excess)
+            self._timings.spend(min(excess, 0) if is_first else excess)
 
     def _look(self, guesses: Sequence[Guess], context: int) -> _Choice:
         chances = [guess.chances for guess in guesses]
@@ -109,7 +109,7 @@ class Sizer:
             has_hope = self.wants_time or first > _CHANCE_WORTH_TIMING
             self.wants_time = has_hope and timings.needs_plain_time
         choice = _Choice() if self.wants_time else self._best(chances)
-        self._costs.earn(choice.cost, choice.gain)
+        self._timings.earn(choice.cost, choice.gain)
         gain = choice.gain if choice.width > 1 else -max(self._timings.stall, _LEAST_STALL)
         self._usual_gain = _MEMORY * self._usual_gain + (1 - _MEMORY) * gain
         return choice
@@ -135,7 +135,7 @@ class Sizer:
                 sure_rate = max(sure_rate, tokens / worst)
         for _, width, tokens, least, most, worst in sorted(options, reverse=True):
             risk = max(worst - tokens / sure_rate, 0.0) if least < worst else 0.0
-            if risk < 1e-9 or risk <= self._costs.allowance:
+            if risk < 1e-9 or risk <= self._timings.allowance:
                 return _Choice(width, max(tokens - worst, _LEAST_STALL), most, risk)
         return _Choice()
 

@@ -16,7 +16,7 @@ SOURCE = tuple(range(100, 160))
         ((1, 2, 3), ()),
         ((1, 2, 3, 4, 5, 1), (2, 3, 4)),
         ((1, 2, 3, 4, 5, 6, 7, 8, 2, 9, 1, 2), (3, 4, 5, 6)),  # the best, up to max_tokens
-        ((1, 2, 6, 7, 1, 3, 4, 5, 1), (3, 4, 5)),  # the latest
+        ((1, 2, 6, 7, 1, 3, 4, 5, 1), (3, 4)),  # the latest
     ],
 )
 def test_the_draft_follows_the_best_match(token_ids, draft):
