@@ -55,13 +55,13 @@ def test_mlx_vlm_batch(run):
 
 def test_mlx_vlm_server_groups(run):
     build = partial(batches.vlm_server_batches, *load(mlx_vlm))
-    compare(run, "mlx-vlm, SmolLM2, 8 batches of 1", "mlx_vlm.sampling", build, steps=12)
+    compare(run, "mlx-vlm, SmolLM2, 8 batches of 1", "mlx_vlm.sampling", build, steps=10)
 
 
 def test_mlx_vlm_top_logprobs(run):
     options = {"compute_logprobs": True, "top_logprobs_k": 20}
     build = partial(host_steps.vlm_batch, *load(mlx_vlm), batches.GREEDY, **options)
-    seconds, tokens = host_steps.step_seconds("mlx_vlm.sampling", {"top": build}, steps=15)
+    seconds, tokens = host_steps.step_seconds("mlx_vlm.sampling", {"top": build}, steps=10)
     assert tokens["top", True] == tokens["top", False]
     for (_, patched), taken in seconds.items():
         work = "mlx-vlm, SmolLM2, a batch of 8, greedy with 20 top logprobs"

@@ -31,7 +31,8 @@ def step_of(samplers):
     batch = generate.GenerationBatch.empty(lambda *_, **__: logits, sample_utils.greedy_sampler)
     batch.uids, batch.samplers = list(range(count)), samplers
     batch.tokens, batch._token_context = [[] for _ in samplers], [None] * count
-    batch._matchers = [generate.StopSequences().matcher() for _ in samplers]
+    batch.stop_sequences = [generate.StopSequences() for _ in samplers]
+    batch._matchers = [stops.matcher() for stops in batch.stop_sequences]
 
     def step():
         batch._next_tokens = tokens

@@ -1,5 +1,7 @@
 """A DiffusionGemma step with the real output head and a tiny random body, against that head."""
 
+from functools import cache
+
 import mlx.core as mx
 import pytest
 
@@ -7,6 +9,7 @@ from mlx_commit.decoding import Stopping
 
 whole_step = pytest.importorskip("mlx_commit.benchmark.whole_step")
 diffusion_gemma = pytest.importorskip("mlx_commit.integrations.diffusion_gemma")
+built = cache(whole_step.build_model)  # Drawing its weights takes longer than several steps.
 
 
 @pytest.fixture
@@ -16,7 +19,7 @@ def shape(run):
 
 
 def test_through_mlx_vlm(run, shape):
-    model = whole_step.build_model(*shape)
+    model = built(*shape)
     if run.device == "gpu":
         whole_step.measure(model)  # Compiles the kernels, which takes far longer than a step.
     # The sparse side has the targets. The others take most of the time, and run once.
@@ -41,7 +44,7 @@ def test_through_mlx_vlm(run, shape):
 
 def test_through_our_loop(run, shape):
     canvas, dim, _ = shape
-    module = whole_step.build_model(*shape)
+    module = built(*shape)
     lm = diffusion_gemma.DiffusionLM(module, None, {}, "sparse")
     decoding, hidden = lm.decode_blocks([(5, 9)], Stopping(10**6)), mx.ones((1, canvas, dim))
 
