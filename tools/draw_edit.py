@@ -57,7 +57,9 @@ def main(picture: Path) -> None:
             f"--screenshot={picture.resolve()}",
             page.as_uri(),
         ]
-        subprocess.run(command, check=True, capture_output=True, timeout=120)
+        # The threads of a preloaded BLAS stop chromium from starting.
+        environment = os.environ | {"LD_PRELOAD": ""}
+        subprocess.run(command, check=True, capture_output=True, timeout=120, env=environment)
 
 
 if __name__ == "__main__":
